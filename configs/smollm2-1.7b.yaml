@@ -1,0 +1,6 @@
+# SmolLM2-1.7B with the 135M as its drafter, tuned for one request on a CPU. Downloads 3.7 GB.
+target:   {model: HuggingFaceTB/SmolLM2-1.7B-Instruct, dtype: bfloat16}
+drafter:  {kind: lm, model: HuggingFaceTB/SmolLM2-135M-Instruct}
+forest:   {budget: 15}
+sampling: {temperature: 0, seed: 0, max_tokens: 128}
+engine:   {max_concurrency: 1, max_context: 2048}

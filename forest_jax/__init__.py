@@ -1,0 +1,33 @@
+"""Lossless tree speculative decoding. The names listed here are the whole public interface."""
+
+from forest_jax.config import SamplingParams
+from forest_jax.drafters.protocol import Drafter, Verified
+from forest_jax.engine.engine import Engine
+from forest_jax.engine.request import Result, TokenLogprob, Update
+from forest_jax.engine.setup import load_model
+from forest_jax.errors import InputError
+from forest_jax.forest.acceptance import Accepted, accept
+from forest_jax.forest.batch import Batch
+from forest_jax.forest.growth import Pool, grow
+from forest_jax.forest.packing import Forest, pack
+from forest_jax.models.cache import Capacity
+
+__all__ = [
+    "Accepted",
+    "Batch",
+    "Capacity",
+    "Drafter",
+    "Engine",
+    "Forest",
+    "InputError",
+    "Pool",
+    "Result",
+    "SamplingParams",
+    "TokenLogprob",
+    "Update",
+    "Verified",
+    "accept",
+    "grow",
+    "load_model",
+    "pack",
+]

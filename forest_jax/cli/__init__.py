@@ -1,0 +1,1 @@
+"""The `forest-jax` command, one module for each subcommand."""

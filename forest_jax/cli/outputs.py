@@ -1,0 +1,43 @@
+"""Files that a command writes."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from forest_jax.errors import InputError
+
+
+def check_writable(outputs: dict[str, Path | None], inputs: Iterable[Path | None]) -> None:
+    """Refuse, before a long run, an output that cannot be written or that would replace another file of the run."""
+    taken = {path.resolve() for path in inputs if path is not None}
+    for flag, path in outputs.items():
+        if path is None or _is_stream(path):
+            continue
+        if path.resolve() in taken:
+            raise InputError(f"{flag} {path} is also another file of this run, which it would replace")
+        taken.add(path.resolve())
+        if path.is_dir():
+            raise InputError(f"{flag} {path} is a folder")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"{flag} {path}: cannot make its folder: {error.strerror}") from error
+        if not os.access(path.resolve().parent, os.W_OK):
+            raise InputError(f"{flag} {path}: its folder is not writable")
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replace a file whole or not at all."""
+    content = text.encode(errors="backslashreplace")  # in JSON, that is also the escape for a lone surrogate
+    if _is_stream(path):
+        with path.open("ab") as stream:
+            stream.write(content)
+        return
+    path = path.resolve()
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    partial.write_bytes(content)
+    partial.replace(path)
+
+
+def _is_stream(path: Path) -> bool:
+    return path.is_fifo() or path.is_char_device() or str(path).startswith(("/dev/std", "/dev/fd/"))

@@ -1,0 +1,125 @@
+"""The settings of a run. docs/configuration.md describes each key."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, field_validator
+
+from forest_jax.drafters.kinds import DrafterConfig, NoDrafter
+from forest_jax.forest.sampling import MAX_LOGPROBS
+from forest_jax.models.backends import MatmulBackend
+from forest_jax.models.model import DType
+from forest_jax.schema import Section
+from pallas_kernels.tree_attention.api import Backend
+
+_INT32_MAX = 2**31 - 1
+_Size = Annotated[int, Field(ge=1, le=_INT32_MAX)]
+# A size that follows the device or the model when it is `auto`.
+_AutoSize = Annotated[_Size | None, BeforeValidator(lambda value: None if value == "auto" else value)]
+
+
+class SamplingParams(Section):
+    """How one request is decoded. What is left unset follows the `sampling` section of the engine's config.
+
+    Attributes:
+        temperature: 0 is greedy.
+        top_k: keep this many of the likeliest tokens; 0 keeps all.
+        top_p: keep the fewest likeliest tokens that reach this probability.
+        min_p: keep the tokens that are at least this likely, relative to the best.
+        repetition_penalty: divides the positive, and multiplies the negative, logits of tokens in prompt or output.
+        presence_penalty: subtracted from the logits of tokens in the output.
+        frequency_penalty: subtracted once for each time that the token is in the output.
+        seed: the same seed gives the same tokens. If unset, it derives from the config's seed and the prompt's index.
+        max_tokens: the most tokens to generate.
+        stop: strings that end the text, and are left out of it.
+        stop_token_ids: tokens that end it, besides the model's end-of-sequence tokens.
+        ignore_eos: go on past the model's end-of-sequence tokens.
+        logprobs: report each token's log probability, and those of this many likeliest tokens.
+    """
+
+    temperature: float = Field(0, ge=0, le=1e6)
+    top_k: int = Field(0, ge=0, le=_INT32_MAX)
+    top_p: float = Field(1, gt=0, le=1)
+    min_p: float = Field(0, ge=0, le=1)
+    repetition_penalty: float = Field(1, ge=1e-6, le=1e6)
+    presence_penalty: float = Field(0, ge=-1e6, le=1e6)
+    frequency_penalty: float = Field(0, ge=-1e6, le=1e6)
+    seed: int | None = Field(None, ge=0)
+    max_tokens: int = Field(128, ge=1)
+    stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    stop_token_ids: tuple[Annotated[int, Field(ge=0)], ...] = ()
+    ignore_eos: bool = False
+    logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+
+    @field_validator("stop", "stop_token_ids", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        return () if value is None else [value] if isinstance(value, str | int) else value
+
+
+class TargetConfig(Section):
+    """The model whose output is wanted."""
+
+    model: str = Field(min_length=1)
+    dtype: DType = "auto"
+
+
+class ForestConfig(Section):
+    """How candidates are chosen."""
+
+    budget: int = Field(15, ge=0, le=8192)
+    shared: bool = True
+    branching: bool = True
+
+    @field_validator("budget", mode="before")
+    @classmethod
+    def _fixed_budget(cls, value: Any) -> Any:
+        if value == "auto":
+            raise ValueError("this version needs a number of nodes")
+        return value
+
+
+class EngineConfig(Section):
+    """Sizes and kernels. None of them changes the tokens."""
+
+    max_concurrency: int = Field(1, ge=1, le=4096)
+    max_context: _AutoSize = None
+    page_size: _Size = 64
+    pages: _AutoSize = None
+    prefill_chunk: _AutoSize = None
+    attention: Literal["auto", Backend] = "auto"
+    matmul: Literal["auto", MatmulBackend] = "auto"
+    compilation_cache: bool = True
+
+
+class MeshConfig(Section):
+    """The devices to spread over."""
+
+    data: int = 1
+    tensor: int = 1
+
+    @field_validator("data", "tensor")
+    @classmethod
+    def _one_device(cls, size: int) -> int:
+        if size != 1:
+            raise ValueError("this version runs on one device, so it must be 1")
+        return size
+
+
+class ChatConfig(Section):
+    """How prompts become tokens."""
+
+    template: bool = True
+    variables: dict[str, Any] = Field(default_factory=dict)
+
+
+class Config(Section):
+    """A whole run."""
+
+    version: Literal[1] = 1
+    target: TargetConfig | None = None
+    drafter: DrafterConfig = NoDrafter()
+    forest: ForestConfig = ForestConfig()
+    sampling: SamplingParams = SamplingParams()
+    engine: EngineConfig = EngineConfig()
+    mesh: MeshConfig = MeshConfig()
+    chat: ChatConfig = ChatConfig()

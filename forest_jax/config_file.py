@@ -1,0 +1,99 @@
+"""From a YAML file, a preset's name or a mapping, plus `key.path=value` overrides, to a `Config`."""
+
+import copy
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from forest_jax.config import Config
+from forest_jax.errors import InputError, first_line, nearest
+from forest_jax.schema import parse
+from forest_jax.text_files import read_text
+
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
+
+# A wheel holds the presets inside the package; a checkout holds them beside it.
+_PRESET_FOLDERS = (Path(__file__).parent / "presets", Path(__file__).parent.parent / "configs")
+_TEXT_KEYS = ("target.model", "drafter.model", "sampling.stop")
+
+
+class _Loader(yaml.SafeLoader):
+    """PyYAML keeps the last of two equal keys without a word."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(
+                        problem=f"the key {key.value!r} appears twice", problem_mark=key.start_mark
+                    )
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
+    """Paths in a file are relative to that file; paths in a mapping or an override, to the working directory."""
+    settings = copy.deepcopy(dict(source)) if isinstance(source, Mapping) else _read(_find(Path(source)))
+    settings = {section: keys for section, keys in settings.items() if keys is not None}
+    changes = [_parse_override(override) for override in overrides]
+    drafter = settings.get("drafter")
+    for key, value in changes:
+        # The file's drafter settings describe the file's drafter, so they go when another kind is asked for.
+        if key == "drafter.kind" and isinstance(drafter, dict) and drafter.get("kind") not in (value, "none", None):
+            settings.pop("drafter", None)
+    for key, value in changes:
+        *parents, last = key.split(".")
+        section = settings
+        for parent in parents:
+            section = section.setdefault(parent, {})
+            if not isinstance(section, dict):
+                raise InputError(f"{key}: {parent} is a value, and has no keys")
+        section[last] = value
+    return parse(Config, settings)
+
+
+def _find(path: Path) -> Path:
+    path = path.expanduser()
+    if path.exists() and not path.is_dir():
+        return path
+    folder = next(folder for folder in _PRESET_FOLDERS if folder.is_dir())
+    presets = {preset.stem: preset for preset in folder.glob("*.yaml")}
+    if str(path) in presets:
+        return presets[str(path)]
+    raise InputError(
+        f"config {str(path)!r} is neither a file nor a preset; for a preset, {nearest(path.stem, presets)}"
+    )
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        settings = yaml.load(read_text(path), _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{path}{line}: {error.problem}") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"{path}: {first_line(error)}") from None
+    if not isinstance(settings, dict):
+        raise InputError(f"{path} must hold a mapping of sections, such as 'target: {{model: ...}}'")
+    for section in settings.values():
+        if isinstance(section, dict) and isinstance(model := section.get("model"), str):
+            beside = path.parent / Path(model).expanduser()
+            if model and (beside.exists() or model.startswith(".")):
+                section["model"] = str(beside.absolute())
+    return settings
+
+
+def _parse_override(override: str) -> tuple[str, Any]:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise InputError(f"{override!r} is not of the form key.path=value")
+    if key in _TEXT_KEYS and not text.startswith(("[", '"', "'")):
+        return key, text  # YAML would read "###" as a comment and "Q:" as a mapping
+    try:
+        return key, yaml.load(text, _Loader)
+    except yaml.YAMLError:
+        raise InputError(f"{key}: {text!r} is not a YAML value") from None

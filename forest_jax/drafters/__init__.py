@@ -1,0 +1,1 @@
+"""Sources of candidates, and the one place that knows them by name."""

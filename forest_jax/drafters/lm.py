@@ -1,0 +1,105 @@
+"""A small language model as the drafter."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from forest_jax.drafters.beam import Beam, Edges, Frontier, best_edges, search
+from forest_jax.drafters.protocol import Drafter
+from forest_jax.forest.batch import Batch
+from forest_jax.forest.growth import Pool
+from forest_jax.forest.packing import Forest, pack_known
+from forest_jax.forest.sampling import perturb
+from forest_jax.models.cache import Capacity, KVCache, Pending
+from forest_jax.models.decoder import Decoder
+from pallas_kernels.tree_attention import TreeLayout
+
+
+class _Levels(NamedTuple):
+    """The keys of the levels run so far. Each is seen by the places `start:end` of the current frontier."""
+
+    pending: Pending
+    start: Int[Array, "requests levels width"]
+    end: Int[Array, "requests levels width"]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class LMDrafter(Drafter):
+    """Runs the model once for each level of the beam. Its cache only ever holds known tokens."""
+
+    decoder: Decoder
+    beam: Beam = field(metadata={"static": True})
+    vocab_size: int = field(metadata={"static": True})
+
+    @property
+    def max_depth(self) -> int:
+        return self.beam.depth
+
+    @property
+    def max_lag(self) -> int:
+        return self.beam.depth + 1  # a whole accepted path and the target's token after it
+
+    def init_state(self, capacity: Capacity) -> KVCache:
+        return self.decoder.empty_cache(capacity)
+
+    def catch_up(self, state: KVCache, batch: Batch, missed: Forest) -> KVCache:
+        return self._consume(state, batch, missed)[1]
+
+    def draft(self, state: KVCache, batch: Batch) -> tuple[Pool, KVCache]:
+        requests, beam = batch.length.shape[0], self.beam
+        logits, cache = self.anchor_logits(state, batch)
+        token, logprob = best_edges(perturb(logits, batch, jnp.arange(requests), jnp.full((requests, 1), -1)), beam)
+        unseen = jnp.zeros((requests, max(beam.depth - 1, 1), beam.width), jnp.int32)
+        levels = _Levels(self.decoder.empty_pending(unseen.size), unseen, unseen)
+
+        def expand(levels: _Levels, frontier: Frontier) -> tuple[Edges, _Levels]:
+            return self._expand(cache, batch, levels, frontier)
+
+        return search(beam, batch.room, Edges(token[:, None], logprob[:, None]), expand, levels), cache
+
+    def anchor_logits(self, cache: KVCache, batch: Batch) -> tuple[Float[Array, "requests vocabulary"], KVCache]:
+        """Consume the missed tokens, and predict the one after each anchor."""
+        requests = batch.length.shape[0]
+        missed = pack_known(batch.text, batch.drafted, batch.length, requests * self.max_lag)
+        hidden, cache = self._consume(cache, batch, missed)
+        return self.decoder.logits(hidden[missed.anchor], jnp.int32(requests), self.vocab_size), cache
+
+    def _consume(self, cache: KVCache, batch: Batch, missed: Forest) -> tuple[Float[Array, "rows hidden"], KVCache]:
+        hidden, pending = self.decoder(missed.token, missed.attention_layout(batch.page_table, batch.drafted), cache)
+        return hidden, cache.commit(pending, missed, missed.is_live, batch.page_table)
+
+    def _expand(self, cache: KVCache, batch: Batch, levels: _Levels, frontier: Frontier) -> tuple[Edges, _Levels]:
+        requests, depths, width = levels.start.shape
+        level, place = frontier.depth - 1, jnp.arange(width)
+
+        def follow(bound: Array, own: Array) -> Array:
+            """Carry a bound from the frontier before to this one, whose own keys see only themselves."""
+            moved = (frontier.origin[:, None, None] < bound[..., None]).sum(-1, dtype=jnp.int32)
+            return moved.at[:, level].set(jnp.where(place < frontier.size[:, None], own, 0))
+
+        start, end = follow(levels.start, place), follow(levels.end, place + 1)
+        # Only live nodes become rows, so a request that has stopped costs nothing more.
+        rows = pack_known(frontier.token, jnp.zeros_like(frontier.size), frontier.size, requests * width)
+        request, node = rows.request, rows.position
+        key_position = batch.length[:, None, None] + jnp.arange(depths)[:, None]
+        layout = TreeLayout(
+            page_table=batch.page_table,
+            context_length=batch.length,
+            query_offsets=rows.offsets,
+            query_label=node,
+            query_position=batch.length[request] + level,
+            key_offsets=jnp.arange(requests + 1, dtype=jnp.int32) * depths * width,
+            key_start=start.ravel(),
+            key_end=end.ravel(),
+            key_position=jnp.broadcast_to(key_position, start.shape).ravel(),
+        )
+        key_rows = jnp.where(rows.is_live, (request * depths + level) * width + node, start.size)
+        hidden, pending = self.decoder(rows.token, layout, cache, levels.pending, key_rows)
+        logits = self.decoder.logits(hidden, rows.offsets[-1], self.vocab_size)
+        token, logprob = best_edges(perturb(logits, batch, request, frontier.path[request, node]), self.beam)
+        row = rows.offsets[:-1, None] + place
+        return Edges(token[row], logprob[row]), _Levels(pending, start, end)

@@ -1,0 +1,49 @@
+"""The persistent compilation cache, and a count of compiles."""
+
+import contextlib
+import logging
+import os
+import threading
+from collections.abc import Iterator
+
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+
+from pallas_kernels.native.build import cache_root, processor_id
+
+logger = logging.getLogger(__name__)
+
+
+def use_persistent_cache() -> None:
+    """Turn on JAX's cache for this process, unless the host program has chosen a folder of its own."""
+    if jax.config.jax_compilation_cache_dir is not None:  # type: ignore[attr-defined]
+        return
+    folder = cache_root() / "xla" / processor_id()  # CPU code from another processor may not run here
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    if not os.access(folder, os.W_OK):
+        logger.warning("cannot write to %s, so every start compiles again; set FOREST_JAX_CACHE", folder)
+        return
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    compilation_cache.reset_cache()  # JAX decides at its first compile whether there is a cache
+
+
+class CompileCounter:
+    """Counts the programs that this thread compiles, or loads from the cache, inside `counting`."""
+
+    def __init__(self) -> None:
+        self.count = 0
+
+    @contextlib.contextmanager
+    def counting(self) -> Iterator[None]:
+        thread = threading.get_ident()
+
+        def listen(event: str, duration_secs: float, **details: object) -> None:
+            self.count += event == "/jax/core/compile/backend_compile_duration" and threading.get_ident() == thread
+
+        jax.monitoring.register_event_duration_secs_listener(listen)
+        try:
+            yield
+        finally:
+            jax.monitoring.unregister_event_duration_listener(listen)

@@ -1,0 +1,59 @@
+"""Which device to run on, and how much memory it has to spare."""
+
+import functools
+import logging
+import os
+from pathlib import Path
+
+import jax
+
+from forest_jax.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+_GOOGLE_PCI_VENDOR = "0x1ae0"
+_TPU_PCI_CLASSES = ("0xff00", "0x1200")  # Google's network cards and disks have the same vendor
+
+
+def pick_device(mesh: jax.sharding.Mesh | None) -> jax.Device:
+    """The mesh's one device, or JAX's first."""
+    if mesh is not None:
+        if mesh.size != 1:
+            raise InputError(f"the mesh has {mesh.size} devices, but this version runs on one")
+        return mesh.devices.flat[0]
+    device = jax.local_devices()[0]
+    if device.platform == "cpu":
+        _warn_of_unused_accelerator()
+    return device
+
+
+def installed_accelerator(root: Path = Path("/")) -> str | None:
+    """The pip extra for the accelerator in this machine, judged by its device files."""
+    if any(root.glob("dev/nvidia[0-9]*")):
+        return "cuda"
+    for card in root.glob("sys/bus/pci/devices/*"):
+        vendor, kind = ((card / name).read_text() if (card / name).exists() else "" for name in ("vendor", "class"))
+        if vendor.strip() == _GOOGLE_PCI_VENDOR and kind.startswith(_TPU_PCI_CLASSES):
+            return "tpu"
+    return None
+
+
+@functools.cache
+def _warn_of_unused_accelerator() -> None:
+    if extra := installed_accelerator():
+        platforms = os.environ.get("JAX_PLATFORMS")
+        advice = f"JAX_PLATFORMS is {platforms!r}" if platforms else f"install forest-jax with the extra [{extra}]"
+        logger.warning(
+            "this machine has a %s, but JAX runs on the CPU: %s", "GPU" if extra == "cuda" else "TPU", advice
+        )
+
+
+def spare_memory(device: jax.Device) -> int:
+    """Bytes that caches may take, leaving room for a round's temporaries."""
+    if stats := device.memory_stats():
+        return int(0.85 * stats["bytes_limit"]) - stats["bytes_in_use"]
+    meminfo = Path("/proc/meminfo")
+    for line in meminfo.read_text().splitlines() if meminfo.exists() else ():
+        if line.startswith("MemAvailable:"):
+            return int(0.7 * 1024 * int(line.split()[1]))
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4

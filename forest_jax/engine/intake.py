@@ -1,0 +1,92 @@
+"""From a caller's prompt and settings to a request."""
+
+import numbers
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from forest_jax.config import Config, SamplingParams
+from forest_jax.engine.request import Request, Update
+from forest_jax.engine.text_stream import TextStream
+from forest_jax.errors import InputError
+from forest_jax.models.chat_template import Messages
+from forest_jax.models.model import ModelInfo
+
+Prompt = str | Messages | Sequence[int]
+
+
+@dataclass(frozen=True)
+class Intake:
+    """Makes requests for one model and config."""
+
+    model: ModelInfo
+    config: Config
+    max_context: int
+
+    def request(self, index: int, prompt: Prompt, own: SamplingParams | None, outbox: deque[Update]) -> Request:
+        """A prompt that cannot be served gives a request that has failed already, and disturbs no other."""
+        params = self.config.sampling.model_copy(update=own.model_dump(exclude_unset=True) if own else {})
+        tokens: list[int] = []
+        try:
+            tokens = self._encode(prompt)
+            self._check(tokens, params)
+            problem = None
+        except InputError as error:
+            problem = str(error)
+        tokenizer = self.model.tokenizer
+        request = Request(
+            index=index,
+            tokens=tokens,
+            params=params,
+            seed=self._seed(own.seed if own else None, index),
+            limit=min(len(tokens) + params.max_tokens, self.max_context),
+            stop_ids=frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else self.model.eos_ids),
+            stream=TextStream(tokenizer.decode if tokenizer else lambda ids: "", params.stop),
+            outbox=outbox,
+        )
+        if problem:
+            request.finish("error", problem)
+        return request
+
+    def _seed(self, own: int | None, index: int) -> tuple[int, int]:
+        if own is None:
+            sequence = np.random.SeedSequence(self.config.sampling.seed or 0, spawn_key=(index,))
+        else:
+            sequence = np.random.SeedSequence(own)
+        first, second = sequence.generate_state(2).tolist()
+        return first, second
+
+    def _encode(self, prompt: Prompt) -> list[int]:
+        parts = np.asarray(prompt).tolist() if hasattr(prompt, "__array__") and not isinstance(prompt, str) else prompt
+        if not isinstance(parts, Sequence) or isinstance(parts, bytes):
+            raise InputError(
+                f"a prompt is text, a list of messages or a list of token ids, not {type(prompt).__name__}"
+            )
+        if not isinstance(parts, str) and all(isinstance(part, numbers.Integral) for part in parts):
+            return [int(part) for part in parts]
+        tokenizer, chat = self.model.tokenizer, self.config.chat
+        if tokenizer is None:
+            raise InputError(f"{self.model.name} has no tokenizer.json, so it takes only token ids")
+        if isinstance(parts, str):
+            if not chat.template or tokenizer.chat_template is None:
+                return tokenizer.encode(parts)
+            parts = [{"role": "user", "content": parts}]
+        if not all(isinstance(part, Mapping) and "role" in part for part in parts):
+            raise InputError("a prompt that is a list must hold either token ids, or messages with a role and content")
+        return tokenizer.encode_chat(parts, chat.variables)
+
+    def _check(self, tokens: list[int], params: SamplingParams) -> None:
+        if not tokens:
+            raise InputError("the prompt is empty")
+        if len(tokens) >= self.max_context:
+            raise InputError(
+                f"the prompt has {len(tokens)} tokens, which leaves no room in engine.max_context={self.max_context}"
+            )
+        size = self.model.architecture.vocab_size
+        for kind, ids in (("prompt", tokens), ("stop", params.stop_token_ids)):
+            if outside := [token for token in ids if not 0 <= token < size]:
+                raise InputError(f"{kind} token id {outside[0]} is outside the vocabulary of {size}")
+        if params.stop and self.model.tokenizer is None:
+            raise InputError(f"{self.model.name} has no tokenizer.json, so it cannot look for stop strings")

@@ -1,0 +1,86 @@
+"""The host loop: schedule, run, hand out tokens."""
+
+from collections import deque
+from collections.abc import Sequence
+
+from forest_jax.config import SamplingParams
+from forest_jax.engine.buckets import Buckets
+from forest_jax.engine.request import Request, TokenLogprob
+from forest_jax.engine.runner import Runner
+from forest_jax.engine.scheduler import Scheduler, Work
+from forest_jax.engine.text_stream import TextStream
+from forest_jax.forest.sampling import Logprobs
+from forest_jax.models.model import Progress
+from forest_jax.round import Shape
+
+
+class Loop:
+    """Drives one runner with one scheduler."""
+
+    def __init__(self, runner: Runner, buckets: Buckets) -> None:
+        self.runner, self.buckets = runner, buckets
+        self.scheduler = Scheduler(runner.capacity)
+        drafter = runner.models.drafter.tree if buckets.decode[-1].budget else None
+        self._depth, self._max_lag = (0, None) if drafter is None else (drafter.max_depth, drafter.max_lag)
+
+    def step(self) -> None:
+        """One round. Unread prompts go first."""
+        for request in self.scheduler.admit():
+            self.runner.start(request)
+        if work := self.scheduler.prefill(self.buckets.prefill[-1].rows):
+            self.run(work, self.buckets.for_prefill(sum(length - request.cached for request, length, _ in work)))
+        else:
+            self.catch_up()
+            work = self.scheduler.decode(self._depth)
+            self.run(work, self.buckets.for_decode(len(work)))
+
+    def catch_up(self) -> None:
+        """Bring the drafter close enough to every running request."""
+        shape = self.buckets.prefill[-1]
+        while self._max_lag is not None and (work := self.scheduler.catch_up(shape.rows, self._max_lag)):
+            self.runner.catch_up(work, shape)
+            for request, length, _ in work:
+                request.drafted = length
+
+    def run(self, work: Sequence[Work], shape: Shape) -> None:
+        """Run a round, and give each request its tokens."""
+        emitted = self.runner.run(work, shape)
+        for lane, ((request, length, _), count) in enumerate(zip(work, emitted.count.tolist(), strict=False)):
+            request.cached = length + max(count - 1, 0)
+            if shape.budget:
+                request.drafted = length
+            if count:
+                logprobs = _logprobs(emitted.logprobs, lane, count, request.params.logprobs)
+                request.extend(emitted.tokens[lane, :count].tolist(), logprobs)
+            if request.finished:
+                self.scheduler.remove(request)
+
+    def reset(self) -> None:
+        """Drop the device state. Running requests go back to the queue with their tokens."""
+        for request in self.scheduler.running[::-1]:
+            if request.finished:
+                self.scheduler.remove(request)
+            else:
+                self.scheduler.preempt(request)
+        self.runner.release()
+
+    def warm_up(self, progress: Progress) -> None:
+        """Compile every bucket through the calls that real rounds make, with no request in them."""
+        shapes = self.buckets.prefill + self.buckets.decode
+        for done, shape in enumerate(shapes):
+            progress("Compiling", done, len(shapes) + 1)
+            self.run([], shape)
+        progress("Compiling", len(shapes), len(shapes) + 1)
+        if self._max_lag is not None:
+            self.runner.catch_up([], self.buckets.prefill[-1])
+        nobody = Request(0, [], SamplingParams(), (0, 0), 0, frozenset(), TextStream(str, ()), deque())
+        nobody.slot = self.runner.capacity.slots
+        self.runner.start(nobody)
+        progress("Compiling", len(shapes) + 1, len(shapes) + 1)
+
+
+def _logprobs(reported: Logprobs, lane: int, count: int, top: int | None) -> list[TokenLogprob]:
+    if top is None:
+        return []
+    chosen, tokens, values = (array[lane, :count].tolist() for array in reported)
+    return [TokenLogprob(chosen[i], list(zip(tokens[i][:top], values[i][:top], strict=True))) for i in range(count)]

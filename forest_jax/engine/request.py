@@ -1,0 +1,128 @@
+"""One request's progress and stop rules, and what the caller gets back."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from forest_jax.config import SamplingParams
+from forest_jax.engine.text_stream import TextStream
+from forest_jax.forest.sampling import NO_TOKEN
+
+FinishReason = Literal["stop", "length", "error"]
+
+
+@dataclass(frozen=True)
+class TokenLogprob:
+    """The target's log probabilities at one position, before penalties and temperature.
+
+    Attributes:
+        logprob: of the generated token.
+        top: (token id, log probability) of the likeliest tokens, best first.
+    """
+
+    logprob: float
+    top: list[tuple[int, float]]
+
+
+@dataclass(frozen=True)
+class Result:
+    """A finished request.
+
+    Attributes:
+        text: the output, without special tokens and without the stop string or stop token that ended it.
+        token_ids: the generated tokens, up to and including the one that ended it.
+        finish_reason: `stop`, `length` (`max_tokens` or the context is used up) or `error`.
+        rounds: the target's passes that gave it tokens.
+        prompt_tokens: the prompt's length.
+        logprobs: one entry for each generated token, if they were asked for.
+        error: the cause, if `finish_reason` is `error`.
+    """
+
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason
+    rounds: int
+    prompt_tokens: int
+    logprobs: list[TokenLogprob] | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Update:
+    """What one round added to one request.
+
+    Attributes:
+        index: the prompt's place in the call.
+        text: new text. A request's updates join to its result's text.
+        token_ids: new tokens.
+        result: set in the request's last update.
+    """
+
+    index: int
+    text: str
+    token_ids: list[int]
+    result: Result | None
+
+
+@dataclass(eq=False)
+class Request:
+    """A prompt on its way through the engine."""
+
+    index: int
+    tokens: list[int]  # the prompt, then the output
+    params: SamplingParams
+    seed: tuple[int, int]
+    limit: int  # the most tokens, prompt included
+    stop_ids: frozenset[int]
+    stream: TextStream
+    outbox: deque[Update]
+
+    rounds: int = 0
+    logprobs: list[TokenLogprob] = field(default_factory=list)
+    finished: bool = False
+
+    # What it holds while it runs. Preemption resets these.
+    slot: int = -1
+    pages: list[int] = field(default_factory=list)
+    cached: int = 0
+    drafted: int = 0
+
+    def __post_init__(self) -> None:
+        self.prompt_length = self._reported = len(self.tokens)
+
+    def extend(self, tokens: Sequence[int], logprobs: Sequence[TokenLogprob]) -> None:
+        """Take one round's tokens, one at a time as plain decoding would, so that the earliest stop decides."""
+        self.rounds += 1
+        for place, token in enumerate(tokens):
+            if token == NO_TOKEN:
+                cause = f"the target's logits are NaN or infinite at position {len(self.tokens)}"
+                return self.finish("error", f"{cause}; check the weights, or try a wider target.dtype")
+            self.tokens.append(token)
+            self.logprobs += logprobs[place : place + 1]
+            if token in self.stop_ids:
+                return self.finish("stop")
+            self.stream.add(token)
+            if self.stream.stopped or len(self.tokens) >= self.limit:
+                return self.finish("length")
+        return self._report(None)
+
+    def finish(self, reason: FinishReason, error: str | None = None) -> None:
+        """End the request. A stop string outranks the length limit."""
+        self.finished = True
+        self.stream.flush()
+        result = Result(
+            text=self.stream.text,
+            token_ids=self.tokens[self.prompt_length :],
+            finish_reason="stop" if self.stream.stopped and reason == "length" else reason,
+            rounds=self.rounds,
+            prompt_tokens=self.prompt_length,
+            logprobs=None if self.params.logprobs is None else self.logprobs,
+            error=error,
+        )
+        self._report(result)
+
+    def _report(self, result: Result | None) -> None:
+        text = self.stream.take(final=result is not None)
+        self.outbox.append(Update(self.index, text, self.tokens[self._reported :], result))
+        self._reported = len(self.tokens)

@@ -1,0 +1,1 @@
+"""Trees of tokens as arrays: growth, packing, sampling and acceptance. Nothing here knows a model."""

@@ -1,0 +1,90 @@
+"""What the stages of a round know about its requests."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Sampling:
+    """Each request's settings, as arrays so that no value causes a compile."""
+
+    seed: UInt32[Array, "requests 2"]
+    temperature: Float[Array, "requests"]
+    top_k: Int[Array, "requests"]
+    top_p: Float[Array, "requests"]
+    min_p: Float[Array, "requests"]
+    repetition_penalty: Float[Array, "requests"]
+    presence_penalty: Float[Array, "requests"]
+    frequency_penalty: Float[Array, "requests"]
+    wants_logprobs: Bool[Array, "requests"]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Batch:
+    """The requests of one round, padded to a bucket with requests of length 0.
+
+    Attributes:
+        slot: a request's index in per-request state, the same in every round. Out of range for padding.
+        text: its prompt and output. Only the first `length` tokens mean anything.
+        length: its known tokens, of which the last is the anchor.
+        prompt_length: how many of them are the prompt.
+        cached: how many of them the target's cache holds.
+        drafted: how many of them the drafter has consumed: 0 for a new or a preempted request.
+        room: the greatest depth of candidate that it can use; -1 if more of its prompt follows this round.
+        page_table: its pages, which cover `length + room` tokens. A drafter's cache uses the same numbers.
+        sampling: its settings.
+    """
+
+    slot: Int[Array, "requests"]
+    text: Int[Array, "requests context"]
+    length: Int[Array, "requests"]
+    prompt_length: Int[Array, "requests"]
+    cached: Int[Array, "requests"]
+    drafted: Int[Array, "requests"]
+    room: Int[Array, "requests"]
+    page_table: Int[Array, "requests max_pages"]
+    sampling: Sampling
+
+    @property
+    def anchor_token(self) -> Int[Array, "requests"]:
+        """Each request's newest token."""
+        return self.text[jnp.arange(self.length.shape[0]), jnp.maximum(self.length - 1, 0)]
+
+
+class Schedule(NamedTuple):
+    """The fields of a `Batch` that the host decides anew for each round."""
+
+    slot: Int[Array, "requests"]
+    length: Int[Array, "requests"]
+    cached: Int[Array, "requests"]
+    drafted: Int[Array, "requests"]
+    room: Int[Array, "requests"]
+    page_table: Int[Array, "requests max_pages"]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Slots:
+    """The fields of a `Batch` that stay on the device, for every running request."""
+
+    text: Int[Array, "slots context"]
+    prompt_length: Int[Array, "slots"]
+    sampling: Sampling
+
+    def gather(self, schedule: Schedule) -> Batch:
+        """The batch of one round. Padding repeats the first request's settings, so it asks for no extra step."""
+        slot = jnp.where(schedule.length > 0, schedule.slot, schedule.slot[0])
+        held = jax.tree.map(lambda values: values[slot], self)
+        return Batch(text=held.text, prompt_length=held.prompt_length, sampling=held.sampling, **schedule._asdict())
+
+    def append(self, batch: Batch, tokens: Int[Array, "requests most"], count: Int[Array, "requests"]) -> "Slots":
+        """Add each request's first `count` tokens to its text."""
+        step = jnp.arange(tokens.shape[1])
+        position = jnp.where(step < count[:, None], batch.length[:, None] + step, self.text.shape[1])
+        return replace(self, text=self.text.at[batch.slot[:, None], position].set(tokens, mode="drop"))

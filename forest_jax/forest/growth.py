@@ -1,0 +1,92 @@
+"""Request Forest's growth (Liu et al.): all requests' candidates compete for one budget."""
+
+import functools
+from dataclasses import dataclass, field
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Pool:
+    """The candidates that a drafter offers.
+
+    Attributes:
+        token: the candidate's token. Siblings should differ, since a duplicate wastes budget.
+        parent: an earlier candidate of the same request, or -1 for the anchor.
+        priority: log probability that the whole path is accepted; `-inf` marks an unused place.
+        max_depth: no deeper candidate is chosen. The anchor's children have depth 1.
+    """
+
+    token: Int[Array, "requests candidates"]
+    parent: Int[Array, "requests candidates"]
+    priority: Float[Array, "requests candidates"]
+    max_depth: int = field(metadata={"static": True})
+
+
+@functools.partial(jax.jit, static_argnames=("budget", "shared", "branching"))
+def grow(
+    pool: Pool,
+    budget: int,
+    room: Int[Array, "requests"] | None = None,
+    *,
+    shared: bool = True,
+    branching: bool = True,
+) -> Bool[Array, "requests candidates"]:
+    """Choose at most `budget` candidates, each with its ancestors, for the highest total probability.
+
+    Args:
+        pool: the candidates.
+        budget: nodes over all requests, anchors not counted.
+        room: the greatest depth that each request can use; 0 leaves it out.
+        shared: if false, the requests get equal quotas.
+        branching: if false, a node keeps only its best child, which makes chains.
+    """
+    requests = pool.token.shape[0]
+    room = jnp.full(requests, pool.max_depth) if room is None else jnp.minimum(room, pool.max_depth)
+    priority = jnp.where(jnp.isnan(pool.priority), -jnp.inf, pool.priority)
+    if not branching:
+        priority = jnp.where(jax.vmap(_is_best_sibling)(pool.parent, priority), priority, -jnp.inf)
+    priority = _along_paths(pool, priority, room)
+    if shared:
+        return _best(priority.reshape(1, -1), jnp.array([budget]), budget).reshape(priority.shape)
+    takes_part = room > 0
+    share, left_over = jnp.divmod(budget, jnp.maximum(takes_part.sum(), 1))
+    return _best(priority, share + (jnp.cumsum(takes_part) <= left_over), budget)
+
+
+def _along_paths(
+    pool: Pool, priority: Float[Array, "requests candidates"], room: Int[Array, "requests"]
+) -> Float[Array, "requests candidates"]:
+    """Cap each priority by its ancestors', whatever the drafter's rounding, and drop what lies too deep."""
+    ancestor, depth = pool.parent, jnp.ones_like(pool.parent)
+    for _ in range(pool.max_depth.bit_length()):  # each step doubles the stretch of path that is covered
+        above = functools.partial(jnp.take_along_axis, indices=jnp.maximum(ancestor, 0), axis=1)
+        priority = jnp.where(ancestor < 0, priority, jnp.minimum(priority, above(priority)))
+        depth = jnp.where(ancestor < 0, depth, depth + above(depth))
+        ancestor = jnp.where(ancestor < 0, ancestor, above(ancestor))
+    return jnp.where(depth <= room[:, None], priority, -jnp.inf)
+
+
+def _is_best_sibling(
+    parent: Int[Array, "candidates"], priority: Float[Array, "candidates"]
+) -> Bool[Array, "candidates"]:
+    count = parent.shape[0]
+    family, index = parent + 1, jnp.arange(count)
+    best = jax.ops.segment_max(priority, family, count + 1)[family]
+    return jax.ops.segment_min(jnp.where(priority == best, index, count), family, count + 1)[family] == index
+
+
+def _best(priority: Float[Array, "groups size"], quota: Int[Array, "groups"], most: int) -> Bool[Array, "groups size"]:
+    """Each group's `quota` best. Ties go to the lower index, and so to the parent, on every device."""
+    most = min(most, priority.shape[1])
+    if most == 0:
+        return jnp.zeros(priority.shape, bool)
+    quota = jnp.minimum(quota, most)[:, None]
+    threshold = jnp.take_along_axis(lax.top_k(priority, most)[0], jnp.maximum(quota - 1, 0), axis=1)
+    above, tied = priority > threshold, priority == threshold
+    admitted = jnp.cumsum(tied, axis=1) <= quota - above.sum(1, keepdims=True)
+    return (above | (tied & admitted)) & (priority > -jnp.inf)

@@ -1,0 +1,161 @@
+"""All requests' trees as one flat array of rows, in depth-first order."""
+
+import functools
+from dataclasses import dataclass, field
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+from forest_jax.forest.growth import Pool
+from pallas_kernels.tree_attention import TreeLayout
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Forest:
+    """Packed rows. Row j is row i or an ancestor of it exactly when `j <= i < end[j]`.
+
+    A request's rows are its known tokens, of which the last is its anchor, and then its candidates.
+    Rows from `offsets[-1]` on are padding.
+
+    Attributes:
+        token: the row's token.
+        position: its place in the request's text.
+        request: the request that it belongs to.
+        parent: its parent's row, or -1.
+        end: one past its last descendant.
+        offsets: request r has rows `offsets[r]:offsets[r + 1]`.
+        anchor: each request's anchor row, or -1 if it has no rows.
+        max_depth: a bound on the candidates' depth below their anchor.
+    """
+
+    token: Int[Array, "rows"]
+    position: Int[Array, "rows"]
+    request: Int[Array, "rows"]
+    parent: Int[Array, "rows"]
+    end: Int[Array, "rows"]
+    offsets: Int[Array, "requests+1"]
+    anchor: Int[Array, "requests"]
+    max_depth: int = field(metadata={"static": True})
+
+    @property
+    def is_live(self) -> Bool[Array, "rows"]:
+        """False for padding."""
+        return jnp.arange(self.token.shape[0]) < self.offsets[-1]
+
+    @property
+    def depth(self) -> Int[Array, "rows"]:
+        """Positions after the request's anchor: above 0 for candidates only."""
+        return self.position - self.position[self.anchor][self.request]
+
+    @property
+    def scored_rows(self) -> Int[Array, "scored"]:
+        """The rows that need logits: all of them, or only the anchors if there are no candidates."""
+        return jnp.arange(self.token.shape[0], dtype=jnp.int32) if self.max_depth else self.anchor
+
+    def attention_layout(
+        self, page_table: Int[Array, "requests max_pages"], context_length: Int[Array, "requests"]
+    ) -> TreeLayout:
+        """The layout in which each row sees its request's committed tokens, its ancestors and itself."""
+        row = jnp.arange(self.token.shape[0], dtype=jnp.int32)
+        return TreeLayout(
+            page_table, context_length, self.offsets, row, self.position, self.offsets, row, self.end, self.position
+        )
+
+
+@functools.partial(jax.jit, static_argnames="rows")
+def pack(
+    pool: Pool,
+    chosen: Bool[Array, "requests candidates"],
+    anchor_token: Int[Array, "requests"],
+    anchor_position: Int[Array, "requests"],
+    rows: int,
+) -> Forest:
+    """Lay out the anchors and the candidates that `grow` chose. Siblings keep the pool's order.
+
+    A request whose anchor position is negative gets no rows. `rows` should be the number of requests plus the
+    budget, or more: chosen candidates that find no room are left out, last first.
+    """
+    requests, candidates = chosen.shape
+    if rows < requests:
+        raise ValueError(f"{rows} rows cannot hold the anchors of {requests} requests")
+
+    # Nodes are the anchors followed by the chosen candidates, so that parents come before their children.
+    chosen = chosen & (anchor_position >= 0)[:, None]
+    node_of = (requests + jnp.cumsum(chosen.ravel(), dtype=jnp.int32) - 1).reshape(chosen.shape)
+    lane = jnp.arange(requests, dtype=jnp.int32)
+    owner = jnp.broadcast_to(lane[:, None], (requests, candidates))
+    parent_node = jnp.where(pool.parent < 0, owner, jnp.take_along_axis(node_of, jnp.maximum(pool.parent, 0), axis=1))
+
+    def nodes(of_anchors: Array, of_candidates: Array, fill: int) -> Array:
+        empty = jnp.full(rows, fill, jnp.int32).at[:requests].set(of_anchors.astype(jnp.int32))
+        return empty.at[jnp.where(chosen, node_of, rows)].set(of_candidates.astype(jnp.int32), mode="drop")
+
+    live = nodes(anchor_position >= 0, chosen, 0) == 1
+    token, request = nodes(anchor_token, pool.token, 0), nodes(lane, owner, 0)
+    parent = nodes(jnp.full(requests, -1), parent_node, -1)
+
+    node = jnp.arange(rows, dtype=jnp.int32)
+    lineage = _lineage(parent, node, pool.max_depth + 1)
+    on_path = (lineage >= 0) & live[:, None]
+    size = jnp.zeros(rows, jnp.int32).at[lineage].add(on_path.astype(jnp.int32))
+    # A node's row counts its ancestors, and the subtrees of the elder siblings of each node on its path.
+    # Anchors are siblings too, which puts the requests one after another.
+    elders = jnp.where((parent[:, None] == parent) & (node < node[:, None]), size, 0).sum(1)
+    depth = on_path.sum(1, dtype=jnp.int32) - 1
+    row = jnp.where(live, jnp.where(on_path, elders[lineage], 0).sum(1) + depth, rows)
+
+    def in_order(values: Array, fill: int) -> Array:
+        return jnp.full(rows, fill, jnp.int32).at[row].set(values.astype(jnp.int32), mode="drop")
+
+    return Forest(
+        token=in_order(token, 0),
+        position=in_order(anchor_position[request] + depth, 0),
+        request=in_order(request, 0),
+        parent=in_order(jnp.where(parent < 0, -1, row[parent]), -1),
+        end=in_order(row + size, 0),
+        offsets=_offsets(size[:requests]),
+        anchor=jnp.where(live, row, -1)[:requests],
+        max_depth=pool.max_depth,
+    )
+
+
+@functools.partial(jax.jit, static_argnames="rows")
+def pack_known(
+    text: Int[Array, "requests context"], start: Int[Array, "requests"], stop: Int[Array, "requests"], rows: int
+) -> Forest:
+    """A forest without candidates: each request's `text[start:stop]` as a chain that is accepted whole."""
+    offsets = _offsets(stop - start)
+    row = jnp.arange(rows, dtype=jnp.int32)
+    live = row < offsets[-1]
+    request = jnp.where(live, (row[:, None] >= offsets[1:]).sum(1, dtype=jnp.int32), 0)
+    position = jnp.where(live, start[request] + row - offsets[request], 0)
+    return Forest(
+        token=text[request, position],
+        position=position,
+        request=request,
+        parent=jnp.where(live & (row > offsets[request]), row - 1, -1),
+        end=jnp.where(live, offsets[request + 1], 0),
+        offsets=offsets,
+        anchor=jnp.where(stop > start, offsets[1:] - 1, -1),
+        max_depth=0,
+    )
+
+
+def candidate_paths(forest: Forest, rows: Int[Array, "scored"]) -> Int[Array, "scored max_depth"]:
+    """The tokens of the candidates from each of these rows up to its anchor, padded with -1."""
+    lineage = _lineage(forest.parent, rows, max(forest.max_depth, 1))
+    return jnp.where((lineage >= 0) & (forest.depth[lineage] > 0), forest.token[lineage], -1)
+
+
+def _lineage(parent: Int[Array, "nodes"], first: Int[Array, "count"], length: int) -> Int[Array, "count length"]:
+    """A node, its parent, and so on; -1 above the root."""
+    generations = [first]
+    for _ in range(length - 1):
+        generations.append(jnp.where(generations[-1] < 0, -1, parent[generations[-1]]))
+    return jnp.stack(generations, axis=1)
+
+
+def _offsets(sizes: Int[Array, "requests"]) -> Int[Array, "requests+1"]:
+    return jnp.pad(jnp.cumsum(sizes, dtype=jnp.int32), (1, 0))

@@ -1,0 +1,156 @@
+"""The one logit pipeline, for target and drafters: penalties, temperature, top-k, top-p, min-p, noise.
+
+A step runs only when some request in the batch asks for it.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from forest_jax.forest.batch import Batch, Sampling
+from forest_jax.forest.noise import gumbel_noise
+
+NO_TOKEN = -1
+MAX_LOGPROBS = 20
+
+
+class Logprobs(NamedTuple):
+    """The target's own log probabilities, before penalties and temperature."""
+
+    chosen: Float[Array, "*rows"]
+    top_tokens: Int[Array, "*rows top"]
+    top_values: Float[Array, "*rows top"]
+
+
+def perturb(
+    logits: Float[Array, "rows tokens"],
+    batch: Batch,
+    request: Int[Array, "rows"],
+    path: Int[Array, "rows depth"],
+    shortlist: Int[Array, "rows tokens"] | None = None,
+) -> Float[Array, "rows tokens"]:
+    """Scores whose argmax is the next token, in the logits' units. Filtered tokens get `-inf`.
+
+    Args:
+        logits: for the token that follows a request's text and then `path`.
+        batch: the requests.
+        request: each row's index in the batch.
+        path: the candidates between the anchor and that token, in any order, padded with -1.
+        shortlist: the token of each column, if the columns are not the whole vocabulary.
+    """
+    settings = jax.tree.map(lambda values: values[request], batch.sampling)
+    logits = penalise(logits, batch, request, path, shortlist)
+
+    def with_noise() -> Array:
+        token = jnp.arange(logits.shape[1])[None] if shortlist is None else shortlist
+        noise = gumbel_noise(settings.seed, batch.length[request] + (path >= 0).sum(1), token)
+        # The argmax of logits / T + noise, without the overflow at a small T.
+        return truncate(logits, settings) + settings.temperature[:, None] * noise
+
+    return lax.cond((batch.sampling.temperature > 0).any(), with_noise, lambda: logits)
+
+
+def choose(
+    logits: Float[Array, "rows vocabulary"], batch: Batch, request: Int[Array, "rows"], path: Int[Array, "rows depth"]
+) -> Int[Array, "rows"]:
+    """The target's token at each row, or `NO_TOKEN` where its logits are not finite."""
+    scores = perturb(logits, batch, request, path)
+    # Two plain reductions, which XLA vectorises on CPU as it does not an argmax.
+    is_best = scores == scores.max(1, keepdims=True)
+    size = logits.shape[1]
+    token = jnp.where(jnp.isfinite(logits), jnp.where(is_best, jnp.arange(size), size), NO_TOKEN).min(1)
+    return jnp.where(token < size, token, NO_TOKEN)
+
+
+def penalise(
+    logits: Float[Array, "rows tokens"],
+    batch: Batch,
+    request: Int[Array, "rows"],
+    path: Int[Array, "rows depth"],
+    shortlist: Int[Array, "rows tokens"] | None = None,
+) -> Float[Array, "rows tokens"]:
+    """Repetition counts prompt and output; presence and frequency count the output. A path is output."""
+    settings = batch.sampling
+    place = jnp.arange(batch.text.shape[1])
+    known = place < batch.length[:, None]
+
+    def occurrences(tokens: Int[Array, "owners count"], owner: Int[Array, "rows"]) -> Array:
+        if shortlist is not None:
+            return (tokens[owner][:, None] == shortlist[..., None]).sum(2, dtype=jnp.float32)
+        counts = jnp.zeros((tokens.shape[0], logits.shape[1]), jnp.float32)
+        lane = jnp.arange(tokens.shape[0])[:, None]
+        return counts.at[lane, tokens].add(1, mode="drop", wrap_negative_indices=False)[owner]
+
+    def penalised() -> Array:
+        in_prompt = place < batch.prompt_length[:, None]
+        output = occurrences(jnp.where(known & ~in_prompt, batch.text, -1), request)
+        output += occurrences(path, jnp.arange(path.shape[0]))
+        seen = output + occurrences(jnp.where(known & in_prompt, batch.text, -1), request) > 0
+        repetition, presence, frequency = (
+            values[request, None]
+            for values in (settings.repetition_penalty, settings.presence_penalty, settings.frequency_penalty)
+        )
+        lowered = jnp.where(seen, jnp.where(logits > 0, logits / repetition, logits * repetition), logits)
+        return lowered - presence * (output > 0) - frequency * output
+
+    wanted = (settings.repetition_penalty != 1) | (settings.presence_penalty != 0) | (settings.frequency_penalty != 0)
+    return lax.cond(wanted.any(), penalised, lambda: logits)
+
+
+def truncate(logits: Float[Array, "rows tokens"], settings: Sampling) -> Float[Array, "rows tokens"]:
+    """Apply top-k, top-p and min-p, given one setting a row. Tokens that tie at a cut all stay."""
+    best = logits.max(1)
+    no_cut = jnp.full_like(best, -jnp.inf)
+    temperature = jnp.where(settings.temperature > 0, settings.temperature, 1)
+
+    def top_k_cut() -> Array:
+        cut = _highest_cut(logits, jnp.ones((1, 1), jnp.float32), settings.top_k.astype(jnp.float32))
+        return jnp.where(has_top_k, cut, no_cut)
+
+    def top_p_cut() -> Array:
+        mass = jnp.where(logits >= cut[:, None], jnp.exp((logits - best[:, None]) / temperature[:, None]), 0)
+        return jnp.where(settings.top_p < 1, _highest_cut(logits, mass, settings.top_p * mass.sum(1)), cut)
+
+    has_top_k = (settings.top_k > 0) & (settings.top_k < logits.shape[1])
+    cut = lax.cond(has_top_k.any(), top_k_cut, lambda: no_cut)
+    cut = lax.cond((settings.top_p < 1).any(), top_p_cut, lambda: cut)
+    cut = jnp.maximum(cut, best + temperature * jnp.log(settings.min_p))
+    return jnp.where(logits >= jnp.minimum(cut, best)[:, None], logits, -jnp.inf)
+
+
+def _highest_cut(
+    logits: Float[Array, "rows tokens"], weight: Float[Array, "#rows #tokens"], needed: Float[Array, "rows"]
+) -> Float[Array, "rows"]:
+    """The highest value with `needed` weight at or above it, found bit by bit: far cheaper than a sort."""
+    sign = jnp.uint32(1 << 31)
+
+    def to_float(rank: Array) -> Array:
+        """Maps unsigned integers onto floats in rising order."""
+        value = lax.bitcast_convert_type(jnp.where(rank >= sign, rank ^ sign, ~rank), jnp.float32)
+        return jnp.where(jnp.isnan(value), jnp.where(rank >= sign, jnp.inf, -jnp.inf), value)
+
+    def try_bit(index: Array, rank: Array) -> Array:
+        trial = rank | (sign >> index.astype(jnp.uint32))
+        enough = jnp.where(logits >= to_float(trial)[:, None], weight, 0).sum(1) >= needed
+        return jnp.where(enough, trial, rank)
+
+    return to_float(lax.fori_loop(0, 32, try_bit, jnp.zeros(logits.shape[0], jnp.uint32)))
+
+
+def logprobs(logits: Float[Array, "rows vocabulary"], choices: Int[Array, "rows"], sampling: Sampling) -> Logprobs:
+    """Log probabilities of the chosen and of the likeliest tokens; zeros if no request wants them."""
+    rows, top = logits.shape[0], min(MAX_LOGPROBS, logits.shape[1])
+
+    def compute() -> Logprobs:
+        normaliser = jax.nn.logsumexp(logits, axis=1)
+        values, tokens = lax.top_k(logits, top)
+        chosen = jnp.where(jnp.arange(logits.shape[1]) == choices[:, None], logits, 0).sum(1)
+        return Logprobs(chosen - normaliser, tokens, values - normaliser[:, None])
+
+    blank = Logprobs(
+        jnp.zeros(rows, jnp.float32), jnp.zeros((rows, top), jnp.int32), jnp.zeros((rows, top), jnp.float32)
+    )
+    return lax.cond(sampling.wants_logprobs.any(), compute, lambda: blank)

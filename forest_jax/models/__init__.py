@@ -1,0 +1,1 @@
+"""Target models, their caches, and everything that is read from a checkpoint."""

@@ -1,0 +1,59 @@
+"""Finds a model's files, in a folder or on the Hugging Face Hub."""
+
+import functools
+import json
+from pathlib import Path
+from typing import Any
+
+from forest_jax.errors import InputError, first_line
+
+_SETTINGS = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "model.safetensors.index.json",
+)
+_WEIGHTS = ("model.safetensors", "model-*.safetensors", "model.safetensors-*.safetensors")
+
+
+def locate(model: str, *, weights: bool) -> Path:
+    """The folder of a model, downloading its settings, and its weights if asked, when it is a hub id."""
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        return folder
+    if folder.exists():
+        raise InputError(f"model {model!r} is a file; give the folder that holds config.json and the weights")
+    return _download(model, _SETTINGS + _WEIGHTS if weights else _SETTINGS)
+
+
+@functools.cache
+def _download(model: str, patterns: tuple[str, ...]) -> Path:
+    # Slow to import, and a folder does not need it.
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        return Path(snapshot_download(model, allow_patterns=list(patterns)))
+    except errors.HFValidationError:
+        raise InputError(f"model {model!r} is neither a folder nor a hub id") from None
+    except (OSError, errors.HfHubHTTPError) as error:
+        raise InputError(
+            f"model {model!r} is not a folder, and the hub did not give it: {first_line(error)}"
+        ) from error
+
+
+def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
+    """A JSON object from a model's folder; empty if an optional file is absent."""
+    if not path.exists():
+        if required:
+            raise InputError(f"{path.parent} has no {path.name}")
+        return {}
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read {path}: {first_line(error)}") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{path} does not hold a JSON object")
+    return content

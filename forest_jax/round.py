@@ -1,0 +1,135 @@
+"""One round: draft, grow, pack, verify, accept, commit.
+
+Each stage is a pure jitted function, and the host reads no device value between them. So they queue on the device
+back to back, a stage compiles once for all rounds that share its shapes, and a whole round can be jitted too.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from forest_jax.drafters.protocol import Drafter, Verified
+from forest_jax.flat import Flat
+from forest_jax.forest.acceptance import Accepted, accept
+from forest_jax.forest.batch import Batch, Slots
+from forest_jax.forest.growth import Pool, grow
+from forest_jax.forest.packing import Forest, candidate_paths, pack, pack_known
+from forest_jax.forest.sampling import Logprobs, choose, logprobs
+from forest_jax.models.cache import KVCache, Pending
+from forest_jax.models.decoder import Decoder
+
+# Calls a named stage; a benchmark passes one that also times it.
+Call = Callable[..., Any]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Models:
+    """What no round changes."""
+
+    target: Flat[Decoder]
+    drafter: Flat[Drafter | None]
+    vocab_size: int = field(metadata={"static": True})
+
+
+class State(NamedTuple):
+    """What rounds change. Each round donates it to the next."""
+
+    slots: Slots
+    cache: KVCache
+    drafter: Any
+
+
+class Shape(NamedTuple):
+    """A round's bucket. Without a budget, nothing is drafted and the rows are known tokens."""
+
+    requests: int
+    rows: int
+    budget: int = 0
+    shared: bool = True
+    branching: bool = True
+
+
+class Emitted(NamedTuple):
+    """What the host reads after a round: the first `count` tokens of each request."""
+
+    count: Int[Array, "requests"]
+    tokens: Int[Array, "requests max_depth+1"]
+    logprobs: Logprobs
+
+
+def _call(name: str, stage: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return stage(*args, **kwargs)
+
+
+def run_round(models: Models, state: State, batch: Batch, shape: Shape, call: Call = _call) -> tuple[State, Emitted]:
+    """Advance every request: by a chunk of its prompt, by one token, or by an accepted path and one token more."""
+    if shape.budget:
+        pool, drafter_state, anchors = call("draft", draft, models.drafter, state.drafter, batch)
+        state = state._replace(drafter=drafter_state)
+        chosen = call("grow", grow, pool, shape.budget, batch.room, shared=shape.shared, branching=shape.branching)
+        forest = call("pack", pack, pool, chosen, *anchors, shape.rows)
+    else:
+        forest = call("pack", pack_known, batch.text, batch.cached, batch.length, shape.rows)
+    verified, pending = call("verify", verify, models.target, state.cache, batch, forest, models.vocab_size)
+    accepted, emitted = call("accept", sample_and_accept, batch, forest, verified)
+    return call("commit", commit, models.drafter, state, batch, forest, verified, pending, accepted), emitted
+
+
+@functools.partial(jax.jit, donate_argnames="state")
+def draft(drafter: Flat[Drafter], state: Any, batch: Batch) -> tuple[Pool, Any, tuple[Array, Array]]:
+    """The drafter's candidates, its new state, and the token and position of the anchors that they hang from."""
+    return *drafter.tree.draft(state, batch), (batch.anchor_token, batch.length - 1)
+
+
+@functools.partial(jax.jit, static_argnames="rows", donate_argnames="state")
+def catch_up(drafter: Flat[Drafter], state: Any, batch: Batch, rows: int) -> Any:
+    """Prefill the drafter with `text[drafted:length]`."""
+    return drafter.tree.catch_up(state, batch, pack_known(batch.text, batch.drafted, batch.length, rows))
+
+
+@functools.partial(jax.jit, static_argnames="vocab_size")
+def verify(
+    target: Flat[Decoder], cache: KVCache, batch: Batch, forest: Forest, vocab_size: int
+) -> tuple[Verified, Pending]:
+    """One pass of the target over all rows. The cache is only read."""
+    decoder, scored = target.tree, forest.scored_rows
+    hidden, pending = decoder(forest.token, forest.attention_layout(batch.page_table, batch.cached), cache)
+    live = forest.offsets[-1] if forest.max_depth else (scored >= 0).sum()
+    return Verified(decoder.logits(hidden[scored], live, vocab_size)), pending
+
+
+@jax.jit
+def sample_and_accept(batch: Batch, forest: Forest, verified: Verified) -> tuple[Accepted, Emitted]:
+    """Sample the target's token at each scored row, and follow those tokens down the trees."""
+    scored = forest.scored_rows
+    sampled = choose(verified.logits, batch, forest.request[scored], candidate_paths(forest, scored))
+    accepted = accept(forest, sampled if forest.max_depth else sampled[forest.request])
+    on_path = accepted.rows if forest.max_depth else jnp.arange(scored.shape[0])[:, None]
+    reported = jax.tree.map(lambda values: values[on_path], logprobs(verified.logits, sampled, batch.sampling))
+    accepted = replace(accepted, count=jnp.minimum(accepted.count, batch.room + 1))
+    return accepted, Emitted(accepted.count, accepted.tokens, reported)
+
+
+@functools.partial(jax.jit, donate_argnames="state")
+def commit(
+    drafter: Flat[Drafter | None],
+    state: State,
+    batch: Batch,
+    forest: Forest,
+    verified: Verified,
+    pending: Pending,
+    accepted: Accepted,
+) -> State:
+    """The only stage that writes the target's cache and the texts."""
+    observer = drafter.tree
+    return State(
+        slots=state.slots.append(batch, accepted.tokens, accepted.count),
+        cache=state.cache.commit(pending, forest, accepted.keep, batch.page_table),
+        drafter=None if observer is None else observer.observe(state.drafter, batch, forest, verified, accepted),
+    )

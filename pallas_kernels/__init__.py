@@ -1,0 +1,1 @@
+"""Kernels for tree speculative decoding. The public one is `pallas_kernels.tree_attention`."""

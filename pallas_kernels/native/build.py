@@ -1,0 +1,111 @@
+"""Compiles the C++ kernels for this processor, caches the library and registers it with JAX."""
+
+import ctypes
+import functools
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import jax
+import jaxlib
+
+_SOURCES = Path(__file__).parent / "csrc"
+_KERNELS = ("matmul", "attention")
+_COMMON_FLAGS = ("-std=c++17", "-O3", "-shared", "-fPIC", "-pthread", "-fvisibility=hidden", "-ffp-contract=fast", "-w")
+
+# Best first, each with the processor features that it needs.
+_INSTRUCTION_SETS = {
+    "avx512_bf16": ("avx512f", "avx512bw", "avx512vl", "avx512_bf16", "fma", "f16c"),
+    "avx2": ("avx2", "fma", "f16c"),
+    "portable": (),
+}
+
+
+class BuildError(RuntimeError):
+    """The native kernels cannot be built or loaded here. The message is one line."""
+
+
+def cache_root() -> Path:
+    """Where compiled code is kept between runs."""
+    if folder := os.environ.get("FOREST_JAX_CACHE"):
+        return Path(folder)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "forest-jax"
+
+
+@functools.cache
+def _processor_features() -> frozenset[str]:
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    return frozenset(next((line.split() for line in lines if line.startswith(("flags", "Features"))), ()))
+
+
+def processor_id() -> str:
+    """A name that differs between processors which cannot share machine code."""
+    return f"{platform.machine()}-{hashlib.sha256(repr(sorted(_processor_features())).encode()).hexdigest()[:8]}"
+
+
+def supported_instruction_sets() -> tuple[str, ...]:
+    """The forms of the kernels that this processor can run, best first."""
+    return tuple(name for name, needs in _INSTRUCTION_SETS.items() if _processor_features().issuperset(needs))
+
+
+def load() -> str:
+    """Make the kernels callable, and return the instruction set in use. `FOREST_JAX_ISA` forces one."""
+    supported = supported_instruction_sets()
+    instruction_set = os.environ.get("FOREST_JAX_ISA") or supported[0]
+    if instruction_set not in supported:
+        raise BuildError(f"FOREST_JAX_ISA is {instruction_set!r}, but this processor runs {', '.join(supported)}")
+    _register(instruction_set)
+    return instruction_set
+
+
+def target_name(kernel: str) -> str:
+    """The name under which `jax.ffi` knows a kernel."""
+    return f"forest_{kernel}_{load()}"
+
+
+@functools.cache
+def _register(instruction_set: str) -> None:
+    flags = [*_COMMON_FLAGS, *(f"-m{feature.replace('_', '')}" for feature in _INSTRUCTION_SETS[instruction_set])]
+    digest = hashlib.sha256(repr((flags, jaxlib.__version__, platform.machine(), platform.libc_ver())).encode())
+    for source in sorted(_SOURCES.iterdir()):
+        digest.update(source.read_bytes())
+    path = cache_root() / "native" / f"{instruction_set}-{digest.hexdigest()[:16]}.so"
+    try:
+        if not _is_intact(path):
+            _compile(flags, path)
+        library = ctypes.CDLL(str(path))
+    except OSError as error:
+        raise BuildError(f"cannot build or load {path}: {error}") from error
+    for kernel in _KERNELS:
+        handler = jax.ffi.pycapsule(getattr(library, f"forest_{kernel}"))
+        jax.ffi.register_ffi_target(f"forest_{kernel}_{instruction_set}", handler, platform="cpu")
+
+
+def _is_intact(path: Path) -> bool:
+    """A library ends in its own checksum, since loading a truncated one kills the process."""
+    content = path.read_bytes() if path.exists() else b""
+    return hashlib.sha256(content[:-32]).digest() == content[-32:]
+
+
+def _compile(flags: list[str], path: Path) -> None:
+    candidates = [os.environ["CXX"]] if os.environ.get("CXX") else ["c++", "g++", "clang++"]
+    compiler = next((words for words in map(shlex.split, candidates) if shutil.which(words[0])), None)
+    if compiler is None:
+        raise BuildError(f"no C++ compiler found (tried {', '.join(candidates)})")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        built = Path(scratch) / path.name
+        command = [*compiler, *flags, "-I", jax.ffi.include_dir(), str(_SOURCES / "bindings.cc"), "-o", str(built)]
+        result = subprocess.run(command, capture_output=True, text=True, check=False)
+        if result.returncode or not built.exists():
+            cause = next((line for line in result.stderr.splitlines() if "error" in line), f"exit {result.returncode}")
+            raise BuildError(f"{compiler[0]} failed: {cause}")
+        content = built.read_bytes()
+        built.write_bytes(content + hashlib.sha256(content).digest())
+        built.replace(path)

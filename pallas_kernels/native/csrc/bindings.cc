@@ -1,0 +1,83 @@
+// The XLA FFI handlers: they check what the kernels trust, and pick the number format.
+#include "attention.h"
+#include "matmul.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace forest {
+namespace {
+
+namespace ffi = xla::ffi;
+using Any = ffi::AnyBuffer;
+using F32 = ffi::Buffer<ffi::F32>;
+using S32 = ffi::Buffer<ffi::S32>;
+
+template <typename Body>
+void WithFormat(int32_t format, const Body& body) {
+  WithConstant<3>(format + 1, [&](auto number) { body(std::integral_constant<Format, Format(number() - 1)>()); });
+}
+
+ffi::Error MatmulHandler(F32 x, Any weights, S32 live_rows, ffi::Result<F32> y, int32_t format) {
+  const int64_t rows = x.dimensions()[0], inputs = x.dimensions()[1], outputs = y->dimensions()[1];
+  const int64_t stored = RoundUp(outputs, kPanel) * RoundUp(inputs, format == kBFloat16 ? 2 : 1);
+  if (weights.size_bytes() != stored * (format == kFloat32 ? 4 : 2)) {
+    return ffi::Error::InvalidArgument("matmul: the packed weights do not have this shape and dtype");
+  }
+  const int64_t live = std::clamp<int64_t>(*live_rows.typed_data(), 0, rows);
+  std::fill(y->typed_data() + live * outputs, y->typed_data() + rows * outputs, 0.f);
+  const MatmulArgs args{x.typed_data(), weights.untyped_data(), y->typed_data(), live, inputs, outputs};
+  if (live > 0) WithFormat(format, [&](auto f) { Matmul<f()>(args).Run(); });
+  return ffi::Error::Success();
+}
+
+bool AreOffsets(const int32_t* offsets, int64_t requests, int64_t total) {
+  return offsets[0] >= 0 && offsets[requests] <= total && std::is_sorted(offsets, offsets + requests + 1);
+}
+
+bool StaysInPages(const AttentionArgs& args, int64_t pages) {
+  for (int64_t request = 0; request < args.requests; ++request) {
+    if (args.query_offsets[request] == args.query_offsets[request + 1]) continue;
+    const int64_t used = CeilDiv(args.context_length[request], args.page_size);
+    const int32_t* table = args.page_table + request * args.max_pages;
+    if (args.context_length[request] < 0 || used > args.max_pages) return false;
+    if (std::any_of(table, table + used, [&](int32_t page) { return page < 0 || page >= pages; })) return false;
+  }
+  return true;
+}
+
+ffi::Error AttentionHandler(Any queries, Any pending, Any pages, S32 page_table, S32 context_length,
+                            S32 query_offsets, S32 query_label, S32 query_position, S32 key_offsets, S32 key_start,
+                            S32 key_end, S32 key_position, ffi::Result<Any> output, float scale, int32_t window,
+                            int32_t format) {
+  const int64_t heads = queries.dimensions()[1], head_dim = queries.dimensions()[2];
+  const AttentionArgs args{
+      queries.untyped_data(), pending.untyped_data(), pages.untyped_data(), output->untyped_data(),
+      page_table.typed_data(), context_length.typed_data(), query_offsets.typed_data(), query_label.typed_data(),
+      query_position.typed_data(), key_offsets.typed_data(), key_start.typed_data(), key_end.typed_data(),
+      key_position.typed_data(), page_table.dimensions()[0], page_table.dimensions()[1], pages.dimensions()[1],
+      heads, pending.dimensions()[1] / (2 * head_dim), head_dim, scale, window};
+  if (!AreOffsets(args.query_offsets, args.requests, queries.dimensions()[0]) ||
+      !AreOffsets(args.key_offsets, args.requests, pending.dimensions()[0]) ||
+      !StaysInPages(args, pages.dimensions()[0])) {
+    return ffi::Error::InvalidArgument("tree attention: the layout points outside the queries, keys or pages");
+  }
+  std::memset(args.output, 0, output->size_bytes());
+  WithFormat(format, [&](auto f) { Attend<f()>(args); });
+  return ffi::Error::Success();
+}
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+XLA_FFI_DEFINE_HANDLER_SYMBOL(forest_matmul, MatmulHandler,
+                              ffi::Ffi::Bind().Arg<F32>().Arg<Any>().Arg<S32>().Ret<F32>().Attr<int32_t>("format"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(forest_attention, AttentionHandler,
+                              ffi::Ffi::Bind()
+                                  .Arg<Any>().Arg<Any>().Arg<Any>()
+                                  .Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>()
+                                  .Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>()
+                                  .Ret<Any>()
+                                  .Attr<float>("scale").Attr<int32_t>("window").Attr<int32_t>("format"));
+#pragma GCC visibility pop
+
+}  // namespace forest

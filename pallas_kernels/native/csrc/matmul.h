@@ -1,0 +1,132 @@
+// y = x @ w.T at memory bandwidth. Weights are stored as panels of 32 output columns, [panel][step][32][pair],
+// and each thread streams whole panels while a tile of rows stays in registers.
+#pragma once
+
+#include "simd.h"
+#include "threads.h"
+
+namespace forest {
+
+constexpr int kPanel = 32;
+
+struct MatmulArgs {
+  const float* x;
+  const void* weights;
+  float* y;
+  int64_t rows, inputs, outputs;
+};
+
+template <Format F>
+class Matmul {
+ public:
+  explicit Matmul(const MatmulArgs& args)
+      : args_(args),
+        steps_(CeilDiv(args.inputs, kPair)),
+        // The extra line keeps the rows of a tile out of one cache set.
+        stride_(RoundUp(args.inputs, kCacheLine) + kCacheLine / sizeof(Input)),
+        tiles_(CeilDiv(args.rows, kTileRows)) {}
+
+  void Run() {
+    static thread_local Scratch scratch;
+    x_ = scratch.Reserve<Input>(args_.rows * stride_);
+    ThreadPool& pool = ThreadPool::Get();
+    const int parts = args_.rows * args_.inputs > kSharedRounding ? pool.size() : 1;
+    pool.Run(parts, [&](int part) {
+      for (int64_t row = args_.rows * part / parts; row < args_.rows * (part + 1) / parts; ++row) RoundInput(row);
+    });
+
+    // Runs of panels shrink towards the end: long streams first, then small change to even out the threads.
+    const int64_t panels = CeilDiv(args_.outputs, kPanel);
+    std::vector<int64_t> bounds = {0};
+    while (bounds.back() < panels) bounds.push_back(bounds.back() + CeilDiv(panels - bounds.back(), 2 * pool.size()));
+    pool.Run(bounds.size() - 1, [&](int run) {
+      for (int64_t panel = bounds[run]; panel < bounds[run + 1]; ++panel) Panel(panel);
+    });
+  }
+
+ private:
+#ifdef __AVX512BF16__
+  static constexpr bool kPairedDot = F == kBFloat16;
+#else
+  static constexpr bool kPairedDot = false;
+#endif
+  using Weight = Stored<F>;
+  using Input = std::conditional_t<kPairedDot, uint16_t, float>;
+  static constexpr int kPair = F == kBFloat16 ? 2 : 1;
+  static constexpr int kTileRows = kLanes == 16 ? 12 : 4;  // with two vectors of columns, fills the registers
+  static constexpr int kStepBytes = kPanel * kPair * sizeof(Weight);
+  static constexpr int kPrefetchBytes = 4096;
+  static constexpr int64_t kSharedRounding = 1 << 16;
+
+  void RoundInput(int64_t row) {
+    const float* from = args_.x + row * args_.inputs;
+    Input* to = x_ + row * stride_;
+    if constexpr (kPairedDot) {
+      NarrowRow<F>(from, args_.inputs, to);
+      to[args_.inputs] = 0;
+    } else {
+      static thread_local Scratch scratch;
+      Weight* rounded = scratch.Reserve<Weight>(args_.inputs);
+      NarrowRow<F>(from, args_.inputs, rounded);
+      WidenRow<F>(rounded, args_.inputs, to);
+    }
+  }
+
+  void Panel(int64_t panel) {
+    const Weight* weights = static_cast<const Weight*>(args_.weights) + panel * steps_ * kPanel * kPair;
+    // Several passes over a panel each fetch their share of the next one, so that memory is never idle.
+    const int64_t passes = tiles_ * (kPanel / (2 * kLanes));
+    const int64_t advance = CeilDiv(kStepBytes, passes);
+    const char* ahead = reinterpret_cast<const char*>(weights) + (passes > 1 ? steps_ * kStepBytes : kPrefetchBytes);
+    for (int64_t tile = 0; tile < tiles_; ++tile) {
+      const int64_t row = args_.rows * tile / tiles_;
+      for (int column = 0; column < kPanel; column += 2 * kLanes, ahead += advance * steps_) {
+        WithConstant<kTileRows>(args_.rows * (tile + 1) / tiles_ - row, [&](auto rows) {
+          Tile<rows()>(row, panel * kPanel + column, weights + column * kPair, ahead, advance);
+        });
+      }
+    }
+  }
+
+  template <int kRows>
+  void Tile(int64_t row, int64_t column, const Weight* weights, const char* ahead, int64_t advance) const {
+    const Input* x = x_ + row * stride_;
+    Floats sums[kRows][2] = {};
+    for (int64_t step = 0; step < steps_; ++step, x += kPair, weights += kPanel * kPair, ahead += advance) {
+      __builtin_prefetch(ahead, 0, 2);
+      if (advance > kCacheLine) __builtin_prefetch(ahead + kCacheLine, 0, 2);
+#pragma GCC unroll 16
+      for (int r = 0; r < kRows; ++r) {
+        sums[r][0] = MultiplyAdd(sums[r][0], x + r * stride_, weights);
+        sums[r][1] = MultiplyAdd(sums[r][1], x + r * stride_, weights + kLanes * kPair);
+      }
+    }
+    float result[kRows][2 * kLanes];
+#pragma GCC unroll 16
+    for (int r = 0; r < kRows; ++r) {
+      Store(result[r], sums[r][0]);
+      Store(result[r] + kLanes, sums[r][1]);
+    }
+    const int64_t width = std::min<int64_t>(2 * kLanes, args_.outputs - column);
+    for (int r = 0; r < kRows && width > 0; ++r) std::copy_n(result[r], width, args_.y + (row + r) * args_.outputs + column);
+  }
+
+  static Floats MultiplyAdd(Floats sum, const Input* x, const Weight* weights) {
+    if constexpr (kPairedDot) {
+#ifdef __AVX512BF16__
+      return _mm512_dpbf16_ps(sum, (__m512bh)Load<Words>(weights), (__m512bh)_mm512_set1_epi32(Load<int32_t>(x)));
+#endif
+    } else if constexpr (F == kBFloat16) {
+      const Words pairs = Load<Words>(weights);
+      return sum + (Floats)(pairs << 16) * x[0] + (Floats)(pairs & 0xffff0000) * x[1];
+    } else {
+      return sum + Widen<F>(weights) * x[0];
+    }
+  }
+
+  const MatmulArgs args_;
+  const int64_t steps_, stride_, tiles_;
+  Input* x_ = nullptr;
+};
+
+}  // namespace forest

@@ -1,0 +1,93 @@
+"""The native kernels as JAX operations, and the weight layout that they stream."""
+
+import contextlib
+import mmap
+from typing import TYPE_CHECKING
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int, Shaped
+
+from pallas_kernels.native.build import target_name
+
+if TYPE_CHECKING:
+    from pallas_kernels.tree_attention.layout import TreeLayout
+
+_PANEL = 32  # output columns that are stored together; kPanel in matmul.h
+_FORMATS = ("bfloat16", "float16", "float32")  # in the order of Format in simd.h
+
+
+def pack_weight(weight: Float[np.ndarray, "outputs inputs"]) -> Shaped[np.ndarray, "panels steps 32 pair"]:
+    """Reorder a matrix so that `matmul` reads it as one stream, padding with zeros.
+
+    bfloat16 keeps two neighbouring inputs together, as the dot-product instruction takes them. 16-bit weights
+    are returned as their bits, which XLA never converts or copies on its own.
+    """
+    pair = 2 if weight.dtype == jnp.bfloat16 else 1
+    bits = weight.view(np.uint16) if weight.dtype.itemsize == 2 else weight
+    if weight.shape[0] % _PANEL or weight.shape[1] % pair:
+        bits = np.pad(bits, ((0, -weight.shape[0] % _PANEL), (0, -weight.shape[1] % pair)))
+    words = np.ascontiguousarray(bits).view(f"u{pair * bits.itemsize}")
+    panels = words.reshape(-1, _PANEL, words.shape[1]).transpose(0, 2, 1)
+    packed = np.frombuffer(_huge_pages(words.nbytes), words.dtype, words.size).reshape(panels.shape)
+    packed[...] = panels
+    return packed.view(bits.dtype).reshape(*panels.shape, pair)
+
+
+def _huge_pages(size: int) -> mmap.mmap:
+    """Memory that is aligned, so that JAX adopts it without a copy, and cheap to stream through the TLB."""
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with contextlib.suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
+
+
+def weight_rows(
+    packed: Shaped[Array, "panels steps 32 pair"], index: Int[Array, "rows"], dtype: jnp.dtype
+) -> Float[Array, "rows padded_inputs"]:
+    """Rows of the matrix that was packed, so that a tied embedding needs no second copy."""
+    return lax.bitcast_convert_type(packed[index // _PANEL, :, index % _PANEL], dtype).reshape(index.shape[0], -1)
+
+
+def matmul(
+    x: Float[Array, "rows inputs"],
+    packed: Shaped[Array, "panels steps 32 pair"],
+    live_rows: Int[Array, ""],
+    *,
+    outputs: int,
+    dtype: jnp.dtype,
+) -> Float[Array, "rows outputs"]:
+    """`x.astype(dtype) @ weight.T`, accumulated and returned in float32.
+
+    Rows from `live_rows` on cost nothing and give zeros. A row's result does not depend on the other rows.
+    """
+    call = jax.ffi.ffi_call(target_name("matmul"), jax.ShapeDtypeStruct((x.shape[0], outputs), jnp.float32))
+    return call(x.astype(jnp.float32), packed, live_rows.astype(jnp.int32), format=_format(dtype))
+
+
+def attend(
+    queries: Float[Array, "queries heads head_dim"],
+    pending: Float[Array, "keys kv_width"],
+    pages: Shaped[Array, "pages page_size kv_width"],
+    layout: "TreeLayout",
+    scale: float,
+    window: int | None,
+) -> Float[Array, "queries heads head_dim"]:
+    """Tree attention. A query's result is the same to the bit whether its keys are committed or pending."""
+    call = jax.ffi.ffi_call(target_name("attention"), jax.ShapeDtypeStruct(queries.shape, queries.dtype))
+    indices = (array.astype(jnp.int32) for array in jax.tree.leaves(layout))
+    return call(
+        queries,
+        pending,
+        pages,
+        *indices,
+        scale=np.float32(scale),
+        window=np.int32(window or 0),
+        format=_format(queries.dtype),
+    )
+
+
+def _format(dtype: jnp.dtype) -> np.int32:
+    return np.int32(_FORMATS.index(jnp.dtype(dtype).name))

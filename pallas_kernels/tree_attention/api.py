@@ -1,0 +1,106 @@
+"""The entry point: checks the arguments and calls a back end."""
+
+import functools
+from collections.abc import Callable
+from typing import Literal, get_args
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Shaped
+
+from pallas_kernels import native
+from pallas_kernels.tree_attention import reference
+from pallas_kernels.tree_attention.layout import TreeLayout
+
+Backend = Literal["reference", "native", "tpu", "gpu", "tpu_interpret", "gpu_interpret"]
+
+_PALLAS_HEAD_SIZES = (64, 128, 256)
+
+
+def tree_attention(
+    queries: Float[Array, "queries heads head_dim"],
+    pending: Float[Array, "keys kv_width"],
+    pages: Shaped[Array, "pages page_size kv_width"],
+    layout: TreeLayout,
+    *,
+    scale: float | None = None,
+    window: int | None = None,
+    backend: Backend = "reference",
+) -> Float[Array, "queries heads head_dim"]:
+    """Attend to committed pages and to visible pending keys. Nothing is written.
+
+    Args:
+        queries: packed by request. Rows that belong to no request, or that see no key, give zeros.
+        pending: keys and values that are in no page, from `interleave_kv`, in the queries' dtype.
+        pages: committed rows in the same form. Values must be finite even where no query sees them. A 16-bit
+            cache may be given as its `uint16` bits, which XLA's CPU back end updates far faster.
+        layout: who sees whom.
+        scale: multiplies the scores; `head_dim ** -0.5` by default.
+        window: hides the keys that are this many positions from the query, or more.
+        backend: the implementation. The `_interpret` ones run the Pallas kernels on any device, slowly.
+
+    Raises:
+        ValueError: the arguments disagree, or the back end does not support them.
+    """
+    _, heads, head_dim = queries.shape
+    kv_heads, rest = divmod(pending.shape[1], 2 * head_dim)
+    if rest or not kv_heads or heads % kv_heads or pages.shape[2] != pending.shape[1]:
+        raise ValueError(f"queries {queries.shape}, pending {pending.shape} and pages {pages.shape} disagree on heads")
+    holds_bits = pages.dtype == jnp.uint16 and queries.dtype.itemsize == 2
+    if pending.dtype != queries.dtype or not (pages.dtype == queries.dtype or holds_bits):
+        raise ValueError(f"queries {queries.dtype}, pending {pending.dtype} and pages {pages.dtype} differ in dtype")
+    if (layout.query_label.shape[0], layout.key_start.shape[0]) != (queries.shape[0], pending.shape[0]):
+        raise ValueError(f"the layout does not describe {queries.shape[0]} queries and {pending.shape[0]} keys")
+    if window is not None and window < 1:
+        raise ValueError(f"window must be at least 1, not {window}")
+    if reason := unsupported(backend, head_dim, pages.shape[1], queries.dtype):
+        raise ValueError(reason)
+    if backend not in ("reference", "native"):
+        pages = lax.bitcast_convert_type(pages, queries.dtype)
+    return _implementation(backend)(queries, pending, pages, layout, head_dim**-0.5 if scale is None else scale, window)
+
+
+def unsupported(backend: Backend, head_dim: int, page_size: int, dtype: jnp.dtype) -> str | None:
+    """Why a back end cannot take these sizes, or None if it can."""
+    if backend not in get_args(Backend):
+        return f"unknown attention back end {backend!r}; choose from {', '.join(get_args(Backend))}"
+    if backend == "reference":
+        return None
+    if dtype not in (jnp.bfloat16, jnp.float16, jnp.float32):
+        return f"the {backend} attention kernel does not support {dtype}"
+    if backend == "native":
+        return None
+    if head_dim not in _PALLAS_HEAD_SIZES:
+        return f"the {backend} attention kernel needs a head size in {_PALLAS_HEAD_SIZES}, not {head_dim}"
+    if page_size < 16 or page_size & (page_size - 1):
+        return f"the {backend} attention kernel needs a page size that is a power of two from 16, not {page_size}"
+    if backend.startswith("tpu") and dtype == jnp.float16:
+        return "the tpu attention kernel does not support float16"
+    return None
+
+
+def preferred_backend(device: jax.Device) -> Backend:
+    """The kernel written for a device, or the reference if there is none."""
+    if device.platform == "cpu":
+        return "native"
+    if device.platform == "tpu":
+        return "tpu"
+    capability = str(getattr(device, "compute_capability", ""))  # "8.0" on NVIDIA, "gfx90a" on AMD
+    major = capability.partition(".")[0]
+    return "gpu" if major.isdigit() and int(major) >= 8 else "reference"
+
+
+def _implementation(backend: Backend) -> Callable[..., Array]:
+    if backend == "reference":
+        return reference.attend
+    if backend == "native":
+        return native.attend
+    # Pallas takes a second to import, which a CPU run need not pay.
+    if backend.startswith("tpu"):
+        from pallas_kernels.tree_attention import tpu
+
+        return functools.partial(tpu.attend, interpret=backend != "tpu")
+    from pallas_kernels.tree_attention import gpu
+
+    return functools.partial(gpu.attend, interpret=backend != "gpu")

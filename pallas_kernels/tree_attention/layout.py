@@ -1,0 +1,78 @@
+"""Who sees whom, and the index arithmetic that all back ends share."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+# Finite, so that a block with no visible key leaves no NaN in the online softmax.
+MASKED = -1e30
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class TreeLayout:
+    """Describes packed queries and pending keys. All arrays are int32.
+
+    Request r owns queries `query_offsets[r]:query_offsets[r + 1]` and likewise pending keys. Its query i sees
+    the first `context_length[r]` tokens of its pages, and its pending key j when
+    `key_start[j] <= query_label[i] < key_end[j]`. Positions matter only under a sliding window.
+    """
+
+    page_table: Int[Array, "requests max_pages"]
+    context_length: Int[Array, "requests"]
+    query_offsets: Int[Array, "requests+1"]
+    query_label: Int[Array, "queries"]
+    query_position: Int[Array, "queries"]
+    key_offsets: Int[Array, "requests+1"]
+    key_start: Int[Array, "keys"]
+    key_end: Int[Array, "keys"]
+    key_position: Int[Array, "keys"]
+
+
+def interleave_kv(
+    keys: Float[Array, "tokens kv_heads head_dim"], values: Float[Array, "tokens kv_heads head_dim"]
+) -> Float[Array, "tokens kv_width"]:
+    """Lay out one row a token: head 0's key, head 0's value, head 1's key, and so on.
+
+    A value that is not finite would reach even the queries that mask it, as 0 * NaN. Its fault moves to the
+    key, where only the queries that see it turn to NaN.
+    """
+    finite = jnp.isfinite(values)
+    pairs = jnp.concatenate([jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0)], axis=-1)
+    return pairs.reshape(keys.shape[0], -1)
+
+
+class Tiles(NamedTuple):
+    """Runs of one request's queries. Tiles in use come first, and the rest have size 0."""
+
+    request: Int[Array, "tiles"]
+    first: Int[Array, "tiles"]
+    size: Int[Array, "tiles"]
+
+
+def split_into_tiles(offsets: Int[Array, "requests+1"], total: int, tile_size: int) -> Tiles:
+    """Cut each request's share of `total` packed rows into tiles of at most `tile_size`."""
+    requests = offsets.shape[0] - 1
+    occupied = min(requests, total)
+    tile = jnp.arange(occupied + (total - occupied) // tile_size, dtype=jnp.int32)
+    counts = -(-jnp.diff(offsets) // tile_size)
+    ends = jnp.cumsum(counts)
+    request = jnp.minimum((tile[:, None] >= ends).sum(1, dtype=jnp.int32), requests - 1)
+    first = offsets[request] + (tile - (ends - counts)[request]) * tile_size
+    size = jnp.clip(offsets[request + 1] - first, 0, tile_size)
+    return Tiles(request, jnp.where(size > 0, first, 0), size)
+
+
+def tile_rows(tiles: Tiles, tile_size: int, total: int) -> Int[Array, "tiles tile_size"]:
+    """The packed row at each place of each tile, or `total` where there is none."""
+    within = jnp.arange(tile_size)
+    return jnp.where(within < tiles.size[:, None], tiles.first[:, None] + within, total)
+
+
+def precision_for(dtype: jnp.dtype) -> lax.Precision:
+    """Accelerators multiply float32 at reduced precision unless asked not to."""
+    return lax.Precision.HIGHEST if dtype == jnp.float32 else lax.Precision.DEFAULT
