@@ -10,7 +10,7 @@ from typing import Any
 
 from forest_jax.cli.outputs import check_writable, write_text
 from forest_jax.cli.prompts import Entry, read_prompts
-from forest_jax.cli.terminal import ProgressDisplay, printable, say
+from forest_jax.cli.terminal import ProgressDisplay, console, printable, say
 from forest_jax.engine.engine import Engine
 from forest_jax.engine.request import Result, Update
 
@@ -51,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
                     results[update.index] = update.result
                 if printer:
                     printer.show(update)
-                if not (printer and sys.stdout.isatty()):
+                if not printer or (console.is_terminal and not sys.stdout.isatty()):
                     progress("Decoding", len(results), len(entries))
     finally:  # an interrupted run keeps what it finished
         if arguments.output and results:

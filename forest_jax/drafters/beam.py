@@ -10,6 +10,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from forest_jax.forest.growth import Pool
+from forest_jax.forest.selection import top_k
 
 Carry = TypeVar("Carry")
 
@@ -32,6 +33,14 @@ class Beam:
     sharpness: float
     stop_below: float
 
+    def best_edges(
+        self, scores: Float[Array, "rows tokens"]
+    ) -> tuple[Int[Array, "rows children"], Float[Array, "rows children"]]:
+        """The columns with the highest perturbed scores, and their log probabilities of acceptance."""
+        best, column = top_k(scores, self.children)
+        total = jnp.exp(self.sharpness * (scores - best[:, :1])).sum(1, keepdims=True)
+        return column, self.sharpness * (best - best[:, :1]) - jnp.log(total)
+
 
 class Edges(NamedTuple):
     """Candidates under each node of a frontier, with the log probability that the target takes each."""
@@ -50,16 +59,6 @@ class Frontier(NamedTuple):
     path: Int[Array, "requests width depth"]  # tokens from below the anchor down to the node, padded with -1
     priority: Float[Array, "requests width"]
     candidate: Int[Array, "requests width"]  # the node's place in the pool
-
-
-def best_edges(
-    scores: Float[Array, "rows tokens"], beam: Beam
-) -> tuple[Int[Array, "rows children"], Float[Array, "rows children"]]:
-    """The columns with the highest perturbed scores, and their log probabilities of acceptance."""
-    short = max(beam.children - scores.shape[1], 0)
-    best, column = lax.top_k(jnp.pad(scores, ((0, 0), (0, short)), constant_values=-jnp.inf), beam.children)
-    total = jnp.exp(beam.sharpness * (scores - best[:, :1])).sum(1, keepdims=True)
-    return column, beam.sharpness * (best - best[:, :1]) - jnp.log(total)
 
 
 def search(
@@ -111,8 +110,7 @@ def _next_frontier(
     beam: Beam, room: Int[Array, "requests"], above: Frontier, level: Pool, offset: Array | int
 ) -> Frontier:
     depth, count = above.depth + 1, level.token.shape[1]
-    padded = jnp.pad(level.priority, ((0, 0), (0, max(beam.width - count, 0))), constant_values=-jnp.inf)
-    best, index = lax.top_k(padded, beam.width)
+    best, index = top_k(level.priority, beam.width)
     goes_on = (depth < jnp.minimum(room, beam.depth)) & (jnp.exp(best).sum(1) >= beam.stop_below)
     # In the pool's order, the descendants of any earlier node are neighbours.
     index = jnp.sort(jnp.where(goes_on[:, None] & (best > -jnp.inf), index, count), axis=1)

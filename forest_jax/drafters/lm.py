@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from forest_jax.drafters.beam import Beam, Edges, Frontier, best_edges, search
+from forest_jax.drafters.beam import Beam, Edges, Frontier, search
 from forest_jax.drafters.protocol import Drafter
 from forest_jax.forest.batch import Batch
 from forest_jax.forest.growth import Pool
 from forest_jax.forest.packing import Forest, pack_known
-from forest_jax.forest.sampling import perturb
+from forest_jax.forest.sampling import select
 from forest_jax.models.cache import Capacity, KVCache, Pending
 from forest_jax.models.decoder import Decoder
 from pallas_kernels.tree_attention import TreeLayout
@@ -52,7 +52,7 @@ class LMDrafter(Drafter):
     def draft(self, state: KVCache, batch: Batch) -> tuple[Pool, KVCache]:
         requests, beam = batch.length.shape[0], self.beam
         logits, cache = self.anchor_logits(state, batch)
-        token, logprob = best_edges(perturb(logits, batch, jnp.arange(requests), jnp.full((requests, 1), -1)), beam)
+        token, logprob = select(beam.best_edges, logits, batch, jnp.arange(requests), jnp.full((requests, 1), -1))
         unseen = jnp.zeros((requests, max(beam.depth - 1, 1), beam.width), jnp.int32)
         levels = _Levels(self.decoder.empty_pending(unseen.size), unseen, unseen)
 
@@ -70,7 +70,9 @@ class LMDrafter(Drafter):
 
     def _consume(self, cache: KVCache, batch: Batch, missed: Forest) -> tuple[Float[Array, "rows hidden"], KVCache]:
         hidden, pending = self.decoder(missed.token, missed.attention_layout(batch.page_table, batch.drafted), cache)
-        return hidden, cache.commit(pending, missed, missed.is_live, batch.page_table)
+        # Depending on the output puts the writes after the reads. Otherwise XLA copies the whole cache.
+        sound = missed.is_live & jnp.isfinite(hidden[:, 0])
+        return hidden, cache.commit(pending, missed, sound, batch.page_table)
 
     def _expand(self, cache: KVCache, batch: Batch, levels: _Levels, frontier: Frontier) -> tuple[Edges, _Levels]:
         requests, depths, width = levels.start.shape
@@ -100,6 +102,6 @@ class LMDrafter(Drafter):
         key_rows = jnp.where(rows.is_live, (request * depths + level) * width + node, start.size)
         hidden, pending = self.decoder(rows.token, layout, cache, levels.pending, key_rows)
         logits = self.decoder.logits(hidden, rows.offsets[-1], self.vocab_size)
-        token, logprob = best_edges(perturb(logits, batch, request, frontier.path[request, node]), self.beam)
+        token, logprob = select(self.beam.best_edges, logits, batch, request, frontier.path[request, node])
         row = rows.offsets[:-1, None] + place
         return Edges(token[row], logprob[row]), _Levels(pending, start, end)

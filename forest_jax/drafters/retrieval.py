@@ -8,16 +8,16 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float, Int
 
-from forest_jax.drafters.beam import Beam, Edges, Frontier, best_edges, search
+from forest_jax.drafters.beam import Beam, Edges, Frontier, search
 from forest_jax.drafters.protocol import Drafter, Verified
 from forest_jax.forest.acceptance import Accepted
 from forest_jax.forest.batch import Batch
 from forest_jax.forest.growth import Pool
 from forest_jax.forest.packing import Forest
-from forest_jax.forest.sampling import perturb
+from forest_jax.forest.sampling import select
+from forest_jax.forest.selection import top_k
 from forest_jax.models.cache import Capacity
 
 _MATCHES = 4  # places in the text that vote for a node's next token
@@ -47,7 +47,7 @@ class RetrievalDrafter(Drafter):
         return self.beam.depth
 
     def init_state(self, capacity: Capacity) -> SuccessorTable:
-        shape = (self.vocab_size, min(self.successors, self.vocab_size))
+        shape = (self.vocab_size, self.successors)
         return SuccessorTable(jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32))
 
     def draft(self, state: SuccessorTable, batch: Batch) -> tuple[Pool, SuccessorTable]:
@@ -69,7 +69,7 @@ class RetrievalDrafter(Drafter):
         self, state: SuccessorTable, batch: Batch, forest: Forest, verified: Verified, accepted: Accepted
     ) -> SuccessorTable:
         row = forest.scored_rows
-        best, successor = lax.top_k(verified.logits, state.token.shape[1])
+        best, successor = top_k(verified.logits, state.token.shape[1])
         total = jnp.exp(verified.logits - best[:, :1]).sum(1, keepdims=True)
         token, usable = forest.token[row], (row >= 0) & forest.is_live[row] & jnp.isfinite(total[:, 0])
         # Of the rows with one token, the last accepted one is written, or else the last.
@@ -101,8 +101,8 @@ class RetrievalDrafter(Drafter):
         place = jnp.arange(context)
         usable = jnp.where(place + 1 < batch.length[request, None], matched.reshape(-1, context), 0)
         # The longest matches, and of those the latest.
-        rank, at = lax.top_k(usable + place / context, min(_MATCHES, context))
-        length = jnp.floor(rank)
+        rank, at = top_k(usable + place / context, _MATCHES)
+        length = jnp.floor(jnp.maximum(rank, 0))
         votes = jnp.where(length > 0, jnp.exp2(length - length[:, :1]), 0)
         trust = length[:, :1] / (length[:, :1] + _EVEN_MATCH)
 
@@ -112,8 +112,8 @@ class RetrievalDrafter(Drafter):
         same = shortlist[:, :, None] == shortlist[:, None]
         probability = jnp.where(jnp.tril(same, -1).any(2), 0, jnp.where(same, shares[:, None], 0).sum(2))
 
-        scores = perturb(jnp.log(probability), batch, request, path.reshape(requests * nodes, -1), shortlist)
-        column, logprob = best_edges(scores, self.beam)
+        path = path.reshape(requests * nodes, -1)
+        column, logprob = select(self.beam.best_edges, jnp.log(probability), batch, request, path, shortlist)
         logprob += jnp.log(probability.sum(1, keepdims=True))  # the rest belongs to tokens on no list
-        chosen = jnp.take_along_axis(shortlist, column, axis=1, mode="clip")
+        chosen = jnp.take_along_axis(shortlist, column, axis=1)
         return Edges(chosen.reshape(requests, nodes, -1), logprob.reshape(requests, nodes, -1))

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float, Int
+
+from forest_jax.forest.selection import top_k
 
 
 @jax.tree_util.register_dataclass
@@ -86,7 +87,7 @@ def _best(priority: Float[Array, "groups size"], quota: Int[Array, "groups"], mo
     if most == 0:
         return jnp.zeros(priority.shape, bool)
     quota = jnp.minimum(quota, most)[:, None]
-    threshold = jnp.take_along_axis(lax.top_k(priority, most)[0], jnp.maximum(quota - 1, 0), axis=1)
+    threshold = jnp.take_along_axis(top_k(priority, most)[0], jnp.maximum(quota - 1, 0), axis=1)
     above, tied = priority > threshold, priority == threshold
     admitted = jnp.cumsum(tied, axis=1) <= quota - above.sum(1, keepdims=True)
     return (above | (tied & admitted)) & (priority > -jnp.inf)

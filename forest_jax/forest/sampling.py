@@ -3,7 +3,8 @@
 A step runs only when some request in the batch asks for it.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +13,12 @@ from jaxtyping import Array, Float, Int
 
 from forest_jax.forest.batch import Batch, Sampling
 from forest_jax.forest.noise import gumbel_noise
+from forest_jax.forest.selection import argmax, top_k
 
 NO_TOKEN = -1
 MAX_LOGPROBS = 20
+
+Picked = TypeVar("Picked")
 
 
 class Logprobs(NamedTuple):
@@ -25,16 +29,18 @@ class Logprobs(NamedTuple):
     top_values: Float[Array, "*rows top"]
 
 
-def perturb(
+def select(
+    pick: Callable[[Float[Array, "rows tokens"]], Picked],
     logits: Float[Array, "rows tokens"],
     batch: Batch,
     request: Int[Array, "rows"],
     path: Int[Array, "rows depth"],
     shortlist: Int[Array, "rows tokens"] | None = None,
-) -> Float[Array, "rows tokens"]:
-    """Scores whose argmax is the next token, in the logits' units. Filtered tokens get `-inf`.
+) -> Picked:
+    """Apply `pick` to scores whose argmax is the next token. They are in the logits' units, `-inf` if filtered.
 
     Args:
+        pick: reduces the scores. It runs inside the branches, so that greedy rounds never copy their logits.
         logits: for the token that follows a request's text and then `path`.
         batch: the requests.
         request: each row's index in the batch.
@@ -42,27 +48,29 @@ def perturb(
         shortlist: the token of each column, if the columns are not the whole vocabulary.
     """
     settings = jax.tree.map(lambda values: values[request], batch.sampling)
-    logits = penalise(logits, batch, request, path, shortlist)
 
-    def with_noise() -> Array:
-        token = jnp.arange(logits.shape[1])[None] if shortlist is None else shortlist
+    def with_noise(scores: Array) -> Picked:
+        token = jnp.arange(scores.shape[1])[None] if shortlist is None else shortlist
         noise = gumbel_noise(settings.seed, batch.length[request] + (path >= 0).sum(1), token)
-        # The argmax of logits / T + noise, without the overflow at a small T.
-        return truncate(logits, settings) + settings.temperature[:, None] * noise
+        # The argmax of scores / T + noise, without the overflow at a small T.
+        return pick(truncate(scores, settings) + settings.temperature[:, None] * noise)
 
-    return lax.cond((batch.sampling.temperature > 0).any(), with_noise, lambda: logits)
+    def sample(scores: Array) -> Picked:
+        return lax.cond((settings.temperature > 0).any(), with_noise, pick, scores)
+
+    penalised = (
+        (settings.repetition_penalty != 1) | (settings.presence_penalty != 0) | (settings.frequency_penalty != 0)
+    )
+    return lax.cond(
+        penalised.any(), lambda: sample(penalise(logits, batch, request, path, shortlist)), lambda: sample(logits)
+    )
 
 
 def choose(
     logits: Float[Array, "rows vocabulary"], batch: Batch, request: Int[Array, "rows"], path: Int[Array, "rows depth"]
 ) -> Int[Array, "rows"]:
     """The target's token at each row, or `NO_TOKEN` where its logits are not finite."""
-    scores = perturb(logits, batch, request, path)
-    # Two plain reductions, which XLA vectorises on CPU as it does not an argmax.
-    is_best = scores == scores.max(1, keepdims=True)
-    size = logits.shape[1]
-    token = jnp.where(jnp.isfinite(logits), jnp.where(is_best, jnp.arange(size), size), NO_TOKEN).min(1)
-    return jnp.where(token < size, token, NO_TOKEN)
+    return jnp.where(jnp.isfinite(logits).all(1), select(argmax, logits, batch, request, path), NO_TOKEN)
 
 
 def penalise(
@@ -84,20 +92,14 @@ def penalise(
         lane = jnp.arange(tokens.shape[0])[:, None]
         return counts.at[lane, tokens].add(1, mode="drop", wrap_negative_indices=False)[owner]
 
-    def penalised() -> Array:
-        in_prompt = place < batch.prompt_length[:, None]
-        output = occurrences(jnp.where(known & ~in_prompt, batch.text, -1), request)
-        output += occurrences(path, jnp.arange(path.shape[0]))
-        seen = output + occurrences(jnp.where(known & in_prompt, batch.text, -1), request) > 0
-        repetition, presence, frequency = (
-            values[request, None]
-            for values in (settings.repetition_penalty, settings.presence_penalty, settings.frequency_penalty)
-        )
-        lowered = jnp.where(seen, jnp.where(logits > 0, logits / repetition, logits * repetition), logits)
-        return lowered - presence * (output > 0) - frequency * output
-
-    wanted = (settings.repetition_penalty != 1) | (settings.presence_penalty != 0) | (settings.frequency_penalty != 0)
-    return lax.cond(wanted.any(), penalised, lambda: logits)
+    in_prompt = place < batch.prompt_length[:, None]
+    output = occurrences(jnp.where(known & ~in_prompt, batch.text, -1), request)
+    output += occurrences(path, jnp.arange(path.shape[0]))
+    seen = output + occurrences(jnp.where(known & in_prompt, batch.text, -1), request) > 0
+    repetition = settings.repetition_penalty[request, None]
+    lowered = jnp.where(seen, jnp.where(logits > 0, logits / repetition, logits * repetition), logits)
+    presence, frequency = settings.presence_penalty[request, None], settings.frequency_penalty[request, None]
+    return lowered - presence * (output > 0) - frequency * output
 
 
 def truncate(logits: Float[Array, "rows tokens"], settings: Sampling) -> Float[Array, "rows tokens"]:
@@ -146,7 +148,7 @@ def logprobs(logits: Float[Array, "rows vocabulary"], choices: Int[Array, "rows"
 
     def compute() -> Logprobs:
         normaliser = jax.nn.logsumexp(logits, axis=1)
-        values, tokens = lax.top_k(logits, top)
+        values, tokens = top_k(logits, top)
         chosen = jnp.where(jnp.arange(logits.shape[1]) == choices[:, None], logits, 0).sum(1)
         return Logprobs(chosen - normaliser, tokens, values - normaliser[:, None])
 

@@ -31,6 +31,17 @@ class _Rows(NamedTuple):
         return jnp.concatenate([first * self.cos - second * self.sin, second * self.cos + first * self.sin], axis=-1)
 
 
+def _rotation(
+    position: Int[Array, "rows"], shape: Architecture
+) -> tuple[Float[Array, "rows 1 half"], Float[Array, "rows 1 half"]]:
+    def turn(angle: Array) -> tuple[Array, Array]:
+        return jnp.cos(angle), jnp.sin(angle)
+
+    # Only a loop keeps XLA on CPU from computing the sines again for every head of every layer.
+    angle = position[:, None, None] * shape.rope.frequencies(shape.head_dim)
+    return lax.platform_dependent(angle, cpu=lambda angle: lax.map(turn, angle), default=turn)
+
+
 class Attention(nnx.Module):
     """Grouped-query attention over pages and pending rows."""
 
@@ -118,9 +129,7 @@ class Decoder(nnx.Module):
         The pending keys are the rows' own, unless `earlier` gives a larger buffer (from `empty_pending`), in which
         the rows' keys then go to `key_rows`.
         """
-        angle = layout.query_position[:, None, None] * self.architecture.rope.frequencies(self.architecture.head_dim)
-        # Without the barrier XLA computes the sines again for every head of every layer.
-        cos, sin = lax.optimization_barrier((jnp.cos(angle), jnp.sin(angle)))
+        cos, sin = _rotation(layout.query_position, self.architecture)
         x, rows, pending = self.embedding.lookup(tokens), _Rows(layout, cos, sin, key_rows), []
         for index, (block, pages) in enumerate(zip(self.blocks, cache.layers, strict=True)):
             x, keys = block(x, rows, pages, None if earlier is None else earlier[index])

@@ -33,9 +33,16 @@ def locate(model: str, *, weights: bool) -> Path:
 def _download(model: str, patterns: tuple[str, ...]) -> Path:
     # Slow to import, and a folder does not need it.
     from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class PatientBar(tqdm):
+        """Shows only when there is something to wait for."""
+
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **{**kwargs, "delay": 2, "leave": False})
 
     try:
-        return Path(snapshot_download(model, allow_patterns=list(patterns)))
+        return Path(snapshot_download(model, allow_patterns=list(patterns), tqdm_class=PatientBar))
     except errors.HFValidationError:
         raise InputError(f"model {model!r} is neither a folder nor a hub id") from None
     except (OSError, errors.HfHubHTTPError) as error:

@@ -73,6 +73,24 @@ def tile_rows(tiles: Tiles, tile_size: int, total: int) -> Int[Array, "tiles til
     return jnp.where(within < tiles.size[:, None], tiles.first[:, None] + within, total)
 
 
+def untile(
+    tiled: Float[Array, "tiles tile_size heads head_dim"], rows: Int[Array, "tiles tile_size"], total: int
+) -> Float[Array, "total heads head_dim"]:
+    """Back to packed rows, with zeros for those that are in no tile."""
+    place = jnp.full(total, rows.size).at[rows.ravel()].set(jnp.arange(rows.size), mode="drop")
+    return tiled.reshape(rows.size, *tiled.shape[2:]).at[place].get(mode="fill", fill_value=0)
+
+
+def first_visible_token(
+    layout: TreeLayout, rows: Int[Array, "tiles tile_size"], window: int | None
+) -> Int[Array, "tiles"]:
+    """The earliest committed token that some row of each tile can see."""
+    if window is None:
+        return jnp.zeros(rows.shape[0], jnp.int32)
+    earliest = layout.query_position.at[rows].get(mode="fill", fill_value=jnp.iinfo(jnp.int32).max).min(1)
+    return jnp.maximum(earliest - window + 1, 0)
+
+
 def precision_for(dtype: jnp.dtype) -> lax.Precision:
     """Accelerators multiply float32 at reduced precision unless asked not to."""
     return lax.Precision.HIGHEST if dtype == jnp.float32 else lax.Precision.DEFAULT

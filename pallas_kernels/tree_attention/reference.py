@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Shaped
 
-from pallas_kernels.tree_attention.layout import MASKED, TreeLayout, precision_for, split_into_tiles, tile_rows
+from pallas_kernels.tree_attention.layout import MASKED, TreeLayout, precision_for, split_into_tiles, tile_rows, untile
 
 _KEYS_PER_STEP = 128
 
@@ -56,7 +56,7 @@ def attend(
         0, -(-(last_key - first_key).max() // pending_per_step), pending_step, state
     )
     output = (numerator / jnp.where(denominator == 0, 1, denominator)).reshape(*rows.shape, heads, head_dim)
-    return jnp.zeros_like(queries).at[rows].set(output.astype(queries.dtype), mode="drop")
+    return untile(output.astype(queries.dtype), rows, count)
 
 
 def _accumulate(

@@ -24,7 +24,8 @@ class Matmul {
         steps_(CeilDiv(args.inputs, kPair)),
         // The extra line keeps the rows of a tile out of one cache set.
         stride_(RoundUp(args.inputs, kCacheLine) + kCacheLine / sizeof(Input)),
-        tiles_(CeilDiv(args.rows, kTileRows)) {}
+        tiles_(CeilDiv(args.rows, kTileRows)),
+        tile_rows_(CeilDiv(args.rows, tiles_)) {}
 
   void Run() {
     static thread_local Scratch scratch;
@@ -55,8 +56,9 @@ class Matmul {
   static constexpr int kPair = F == kBFloat16 ? 2 : 1;
   static constexpr int kTileRows = kLanes == 16 ? 12 : 4;  // with two vectors of columns, fills the registers
   static constexpr int kStepBytes = kPanel * kPair * sizeof(Weight);
-  static constexpr int kPrefetchBytes = 4096;
-  static constexpr int64_t kSharedRounding = 1 << 16;
+  static constexpr int64_t kSlabSteps = 8192 / kStepBytes;
+  static constexpr int kPrefetchBytes = 12288;
+  static constexpr int64_t kSharedRounding = 1 << 16;  // inputs from which all threads help to round them
 
   void RoundInput(int64_t row) {
     const float* from = args_.x + row * args_.inputs;
@@ -72,43 +74,49 @@ class Matmul {
     }
   }
 
-  void Panel(int64_t panel) {
-    const Weight* weights = static_cast<const Weight*>(args_.weights) + panel * steps_ * kPanel * kPair;
-    // Several passes over a panel each fetch their share of the next one, so that memory is never idle.
-    const int64_t passes = tiles_ * (kPanel / (2 * kLanes));
-    const int64_t advance = CeilDiv(kStepBytes, passes);
-    const char* ahead = reinterpret_cast<const char*>(weights) + (passes > 1 ? steps_ * kStepBytes : kPrefetchBytes);
-    for (int64_t tile = 0; tile < tiles_; ++tile) {
-      const int64_t row = args_.rows * tile / tiles_;
-      for (int column = 0; column < kPanel; column += 2 * kLanes, ahead += advance * steps_) {
-        WithConstant<kTileRows>(args_.rows * (tile + 1) / tiles_ - row, [&](auto rows) {
-          Tile<rows()>(row, panel * kPanel + column, weights + column * kPair, ahead, advance);
-        });
+  // All tiles pass over one slab of a panel while it is in the first-level cache, and each fetches its share of a
+  // later slab, so that memory and arithmetic are both busy all the time.
+  void Panel(int64_t panel) const {
+    static thread_local Scratch scratch;
+    float* sums = scratch.Reserve<float>(args_.rows * kPanel);
+    std::fill_n(sums, args_.rows * kPanel, 0.f);
+    const int64_t advance = CeilDiv(kStepBytes, tiles_ * (kPanel / (2 * kLanes)));
+    for (int64_t step = 0; step < steps_; step += kSlabSteps) {
+      const int64_t steps = std::min(kSlabSteps, steps_ - step);
+      const Weight* slab = static_cast<const Weight*>(args_.weights) + (panel * steps_ + step) * kPanel * kPair;
+      const char* ahead = reinterpret_cast<const char*>(slab) + kPrefetchBytes;
+      for (int64_t row = 0; row < args_.rows; row += tile_rows_) {
+        for (int column = 0; column < kPanel; column += 2 * kLanes, ahead += advance * steps) {
+          WithConstant<kTileRows>(std::min(tile_rows_, args_.rows - row), [&](auto rows) {
+            Tile<rows()>(x_ + row * stride_ + step * kPair, slab + column * kPair, steps, sums + row * kPanel + column,
+                         ahead, advance);
+          });
+        }
       }
+    }
+    const int64_t width = std::min<int64_t>(kPanel, args_.outputs - panel * kPanel);
+    for (int64_t row = 0; row < args_.rows; ++row) {
+      std::copy_n(sums + row * kPanel, width, args_.y + row * args_.outputs + panel * kPanel);
     }
   }
 
   template <int kRows>
-  void Tile(int64_t row, int64_t column, const Weight* weights, const char* ahead, int64_t advance) const {
-    const Input* x = x_ + row * stride_;
-    Floats sums[kRows][2] = {};
-    for (int64_t step = 0; step < steps_; ++step, x += kPair, weights += kPanel * kPair, ahead += advance) {
-      __builtin_prefetch(ahead, 0, 2);
-      if (advance > kCacheLine) __builtin_prefetch(ahead + kCacheLine, 0, 2);
+  void Tile(const Input* x, const Weight* weights, int64_t steps, float* stored, const char* ahead,
+            int64_t advance) const {
+    Floats sums[kRows][2];
+#pragma GCC unroll 32
+    for (int i = 0; i < 2 * kRows; ++i) sums[i / 2][i % 2] = Load<Floats>(stored + i / 2 * kPanel + i % 2 * kLanes);
+    for (; steps > 0; --steps, x += kPair, weights += kPanel * kPair, ahead += advance) {
+      __builtin_prefetch(ahead);
+      if (advance > kCacheLine) __builtin_prefetch(ahead + kCacheLine);
 #pragma GCC unroll 16
       for (int r = 0; r < kRows; ++r) {
         sums[r][0] = MultiplyAdd(sums[r][0], x + r * stride_, weights);
         sums[r][1] = MultiplyAdd(sums[r][1], x + r * stride_, weights + kLanes * kPair);
       }
     }
-    float result[kRows][2 * kLanes];
-#pragma GCC unroll 16
-    for (int r = 0; r < kRows; ++r) {
-      Store(result[r], sums[r][0]);
-      Store(result[r] + kLanes, sums[r][1]);
-    }
-    const int64_t width = std::min<int64_t>(2 * kLanes, args_.outputs - column);
-    for (int r = 0; r < kRows && width > 0; ++r) std::copy_n(result[r], width, args_.y + (row + r) * args_.outputs + column);
+#pragma GCC unroll 32
+    for (int i = 0; i < 2 * kRows; ++i) Store(stored + i / 2 * kPanel + i % 2 * kLanes, sums[i / 2][i % 2]);
   }
 
   static Floats MultiplyAdd(Floats sum, const Input* x, const Weight* weights) {
@@ -125,7 +133,7 @@ class Matmul {
   }
 
   const MatmulArgs args_;
-  const int64_t steps_, stride_, tiles_;
+  const int64_t steps_, stride_, tiles_, tile_rows_;
   Input* x_ = nullptr;
 };
 

@@ -1,0 +1,165 @@
+"""Tree attention for NVIDIA GPUs from Ampere on, in Pallas's Triton back end.
+
+One program takes a tile of one request's queries for one KV head. Queries are counted over (row, head of the group)
+pairs, so a group of any size fills a tile. With few requests, several programs split each context and their
+partial sums are merged (Flash-Decoding; Dao et al.).
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton as pltriton
+from jaxtyping import Array, Float
+
+from pallas_kernels.tree_attention.flash import Softmax
+from pallas_kernels.tree_attention.layout import (
+    Tiles,
+    TreeLayout,
+    first_visible_token,
+    split_into_tiles,
+    tile_rows,
+)
+
+_PROGRAMS_TO_FILL = 256  # about two for each multiprocessor of an A100 or H100
+
+
+class Tuning(NamedTuple):
+    """The kernel's sizes."""
+
+    tile_size: int
+    block: int  # keys a step
+    splits: int
+    warps: int
+    stages: int
+
+
+def tune(queries: Array, pages: Array, layout: TreeLayout) -> Tuning:
+    """Sizes from the shapes alone."""
+    count, heads, head_dim = queries.shape
+    (requests, max_pages), page_size = layout.page_table.shape, pages.shape[1]
+    kv_heads = pages.shape[2] // (2 * head_dim)
+    group, row_bytes = heads // kv_heads, head_dim * queries.dtype.itemsize
+    largest = max(16, min(128, 32768 // row_bytes)) if queries.dtype != jnp.float32 else 16
+    tree = 1 if count <= requests else min(2 * pl.cdiv(count, requests), count)
+    tile_size = min(max(pl.next_power_of_2(tree * group), 16), largest)
+    programs = kv_heads * max(min(requests, count), pl.cdiv(count * group, tile_size))
+    splits = max(1, min(_PROGRAMS_TO_FILL // programs, max_pages * page_size // 128, 16))
+    block = min(page_size, 64, max(16, 16384 // row_bytes))
+    return Tuning(tile_size, block, splits, 8 if tile_size * head_dim > 8192 else 4, 2)
+
+
+def attend(
+    queries: Float[Array, "queries heads head_dim"],
+    pending: Float[Array, "keys kv_width"],
+    pages: Float[Array, "pages page_size kv_width"],
+    layout: TreeLayout,
+    scale: float,
+    window: int | None,
+    *,
+    interpret: bool,
+    tuning: Tuning | None = None,
+) -> Float[Array, "queries heads head_dim"]:
+    """Run the kernel, and merge the splits."""
+    count, heads, head_dim = queries.shape
+    kv_heads = pending.shape[1] // (2 * head_dim)
+    group, tuning = heads // kv_heads, tuning or tune(queries, pages, layout)
+    tiles = split_into_tiles(layout.query_offsets * group, count * group, tuning.tile_size)
+    first_token = first_visible_token(layout, tile_rows(tiles, tuning.tile_size, count * group) // group, window)
+    partial_dtype = queries.dtype if tuning.splits == 1 else jnp.float32
+    output, log_total = pl.pallas_call(
+        functools.partial(_kernel, scale=scale, window=window, heads=heads, tuning=tuning),
+        out_shape=[
+            jax.ShapeDtypeStruct((tuning.splits, count * heads, head_dim), partial_dtype),
+            jax.ShapeDtypeStruct((tuning.splits, count * heads), jnp.float32),
+        ],
+        grid=(kv_heads, tuning.splits, tiles.size.shape[0]),
+        compiler_params=pltriton.CompilerParams(num_warps=tuning.warps, num_stages=tuning.stages),
+        interpret=interpret,
+        name="tree_attention",
+    )(queries.reshape(-1, head_dim), pending, pages, layout, tiles, first_token)
+
+    if tuning.splits > 1:
+        output = (jax.nn.softmax(log_total, axis=0)[..., None] * output).sum(0)
+    row = jnp.arange(count)[:, None, None]
+    written = (layout.query_offsets[0] <= row) & (row < layout.query_offsets[-1])
+    return jnp.where(written, output.reshape(queries.shape), 0).astype(queries.dtype)
+
+
+def _kernel(
+    queries: Any,
+    pending: Any,
+    pages: Any,
+    layout: TreeLayout,
+    tiles: Tiles,
+    first_tokens: Any,
+    output: Any,
+    log_total: Any,
+    *,
+    scale: float,
+    window: int | None,
+    heads: int,
+    tuning: Tuning,
+) -> None:
+    kv_head, split, tile = (pl.program_id(axis) for axis in range(3))
+    head_dim, page_size, block = queries.shape[1], pages.shape[1], tuning.block
+    group = heads // (pending.shape[1] // (2 * head_dim))
+    key_columns, value_columns = (pl.ds((2 * kv_head + half) * head_dim, head_dim) for half in (0, 1))
+
+    @pl.when(tiles.size[tile] > 0)
+    def _() -> None:
+        request, within = tiles.request[tile], jnp.arange(tuning.tile_size, dtype=jnp.int32)
+        live, pair = within < tiles.size[tile], tiles.first[tile] + within
+        row = lax.div(pair, group)
+        query_index = row * heads + kv_head * group + lax.rem(pair, group)
+        elements = (query_index[:, None], jnp.arange(head_dim, dtype=jnp.int32)[None])
+        tile_queries = pltriton.load(queries.at[elements], mask=live[:, None], other=0)
+        label = pltriton.load(layout.query_label.at[row], mask=live, other=0)[:, None]
+        position = pltriton.load(layout.query_position.at[row], mask=live, other=0)[:, None]
+        context, offset = layout.context_length[request], jnp.arange(block, dtype=jnp.int32)
+
+        def committed_step(index: Array, softmax: Softmax) -> Softmax:
+            start = index * block
+            page, slots = layout.page_table[request, lax.div(start, page_size)], pl.ds(lax.rem(start, page_size), block)
+            token = (start + offset)[None]
+            visible = token < context
+            if window is not None:
+                visible &= jnp.abs(position - token) < window
+            keys, values = pages[page, slots, key_columns], pages[page, slots, value_columns]
+            return softmax.add(tile_queries, keys, values, visible, scale)
+
+        first_key, last_key = layout.key_offsets[request], layout.key_offsets[request + 1]
+
+        def pending_step(index: Array, softmax: Softmax) -> Softmax:
+            start = first_key + index * block
+            key, held = pl.ds(start, block), start + offset < last_key
+
+            def fact(of_keys: Any) -> Array:
+                return pltriton.load(of_keys.at[key], mask=held, other=0)[None]
+
+            visible = (fact(layout.key_start) <= label) & (label < fact(layout.key_end))
+            if window is not None:
+                visible &= jnp.abs(position - fact(layout.key_position)) < window
+            keys, values = (
+                pltriton.load(pending.at[key, columns], mask=held[:, None], other=0)
+                for columns in (key_columns, value_columns)
+            )
+            return softmax.add(tile_queries, keys, values, visible, scale)
+
+        # The splits share one sequence of blocks: the committed ones, then the pending ones.
+        first_block, context_end = lax.div(jnp.minimum(first_tokens[tile], context), block), pl.cdiv(context, block)
+        last_block = context_end + pl.cdiv(last_key - first_key, block)
+        share = pl.cdiv(last_block - first_block, tuning.splits)
+        begin = first_block + split * share
+        end = jnp.minimum(begin + share, last_block)
+        softmax = Softmax.empty(tuning.tile_size, head_dim)
+        softmax = lax.fori_loop(begin, jnp.minimum(end, context_end), committed_step, softmax)
+        softmax = lax.fori_loop(jnp.maximum(begin - context_end, 0), end - context_end, pending_step, softmax)
+
+        pltriton.store(output.at[split, *elements], softmax.result().astype(output.dtype), mask=live[:, None])
+        if tuning.splits > 1:
+            total = softmax.maximum + jnp.log(jnp.maximum(softmax.denominator, 1))  # a visible key adds 1 or more
+            pltriton.store(log_total.at[split, query_index], total.sum(1), mask=live)

@@ -1,0 +1,236 @@
+"""Tree attention for TPU, in Mosaic.
+
+One grid step takes a tile of one request's rows with all its heads. It streams the request's pages, and then its
+pending rows, through two buffers. While it works on its last block, the next tile's first block is on its way.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+from jaxtyping import Array, Float
+
+from pallas_kernels.tree_attention.flash import Softmax
+from pallas_kernels.tree_attention.layout import TreeLayout, first_visible_token, split_into_tiles, tile_rows, untile
+
+_LANES = 128
+_SUBLANES = 8
+_BUFFER_BYTES = 2 << 20
+
+
+class _Spans(NamedTuple):
+    """For each tile, and one more that is unused: what it reads. These live in scalar memory."""
+
+    used: Any
+    table_offset: Any
+    first_token: Any
+    last_token: Any
+    first_key: Any
+    last_key: Any
+
+
+def attend(
+    queries: Float[Array, "queries heads head_dim"],
+    pending: Float[Array, "keys kv_width"],
+    pages: Float[Array, "pages page_size kv_width"],
+    layout: TreeLayout,
+    scale: float,
+    window: int | None,
+    *,
+    interpret: bool,
+) -> Float[Array, "queries heads head_dim"]:
+    """Gather the queries into tiles, run the kernel, and put its output back in packed order."""
+    count, heads, head_dim = queries.shape
+    _, page_size, kv_width = pages.shape
+    kv_heads = kv_width // (2 * head_dim)
+    group, width = heads // kv_heads, max(head_dim, _LANES)
+    tile_size = _tile_size(count, layout.context_length.shape[0], group)
+    block = max(
+        page_size, _LANES, min(512, pl.next_power_of_2(_BUFFER_BYTES // (kv_width * pages.dtype.itemsize) + 1) // 2)
+    )
+
+    tiles = split_into_tiles(layout.query_offsets, count, tile_size)
+    rows = tile_rows(tiles, tile_size, count)
+    tile_count, tile_queries = rows.shape[0], tile_size * group
+    # A head of 64 is padded with zeros, to multiply its key and value as one aligned stretch of 128 lanes.
+    tiled = jnp.pad(queries, ((0, 0), (0, 0), (0, width - head_dim)))[rows]
+    tiled = tiled.reshape(tile_count, tile_size, kv_heads, group, width).swapaxes(1, 2)
+    tiled = tiled.reshape(tile_count, kv_heads, tile_queries, width)
+    query_facts = jnp.repeat(jnp.stack([layout.query_label, layout.query_position], axis=1)[rows], group, axis=1)
+
+    padding = -pending.shape[0] % block
+    key_facts = jnp.pad(jnp.stack([layout.key_start, layout.key_end, layout.key_position]), ((0, 0), (0, padding)))
+    key_facts = key_facts.reshape(3, -1, block).swapaxes(0, 1)
+    pending_pages = jnp.pad(pending, ((0, padding), (0, 0))).reshape(-1, page_size, kv_width)
+
+    context = layout.context_length[tiles.request]
+    spans = _Spans(
+        used=(tiles.size > 0).astype(jnp.int32),
+        table_offset=tiles.request * layout.page_table.shape[1],
+        first_token=jnp.minimum(first_visible_token(layout, rows, window), context),
+        last_token=context,
+        first_key=jnp.minimum(layout.key_offsets[tiles.request], pending.shape[0] - 1),
+        last_key=layout.key_offsets[tiles.request + 1],
+    )
+    # A request without pending keys still gets one block, all hidden, so that no tile breaks the pipeline.
+    spans = spans._replace(last_key=jnp.where(jnp.diff(layout.key_offsets)[tiles.request] > 0, spans.last_key, 0))
+
+    def one_tile(*shape: int) -> pl.BlockSpec:
+        return pl.BlockSpec((None, *shape), lambda tile, *_: (tile,) + (0,) * len(shape))
+
+    in_place = pl.BlockSpec(memory_space=pl.ANY)
+    buffers = (2, block, kv_width)
+    vmem_bytes = 2 * block * kv_width * pages.dtype.itemsize + 28 * heads * tile_size * width
+    output = pl.pallas_call(
+        functools.partial(_kernel, scale=scale, window=window),
+        out_shape=jax.ShapeDtypeStruct(tiled.shape, queries.dtype),
+        grid_spec=pltpu.PrefetchScalarGridSpec(
+            num_scalar_prefetch=2,
+            grid=(tile_count,),
+            in_specs=[
+                one_tile(*tiled.shape[1:]),
+                one_tile(tile_queries, 2),
+                pl.BlockSpec(key_facts.shape, lambda *_: (0, 0, 0)),
+                in_place,
+                in_place,
+            ],
+            out_specs=one_tile(*tiled.shape[1:]),
+            scratch_shapes=[
+                pltpu.VMEM(buffers, pages.dtype),
+                pltpu.SemaphoreType.DMA((2,)),
+                pltpu.SMEM((1,), jnp.int32),
+                *(pltpu.VMEM((kv_heads, tile_queries, lanes), jnp.float32) for lanes in (1, 1, width)),
+            ],
+        ),
+        compiler_params=pltpu.CompilerParams(
+            dimension_semantics=("arbitrary",), vmem_limit_bytes=max(2 * vmem_bytes, 16 << 20)
+        ),
+        interpret=pltpu.InterpretParams(detect_races=True) if interpret else False,
+        name="tree_attention",
+    )(
+        jax.tree.map(lambda values: jnp.pad(values.astype(jnp.int32), (0, 1)), spans),
+        layout.page_table.ravel(),
+        tiled,
+        query_facts,
+        key_facts,
+        pages,
+        pending_pages,
+    )
+    output = output[..., -head_dim:].reshape(tile_count, kv_heads, tile_size, group, head_dim).swapaxes(1, 2)
+    return untile(output.reshape(tile_count, tile_size, heads, head_dim), rows, count)
+
+
+def _tile_size(count: int, requests: int, group: int) -> int:
+    """Rows for a tree four times the average, within what the registers serve well."""
+    most = min(max(256 // group, 16), 128)
+    return pl.cdiv(min(4 * pl.cdiv(count, requests), count, most), _SUBLANES) * _SUBLANES
+
+
+def _kernel(
+    spans: _Spans,
+    page_table: Any,
+    queries: Any,
+    query_facts: Any,
+    key_facts: Any,
+    pages: Any,
+    pending_pages: Any,
+    output: Any,
+    buffers: Any,
+    semaphores: Any,
+    next_buffer: Any,
+    *softmax_parts: Any,
+    scale: float,
+    window: int | None,
+) -> None:
+    tile, sums = pl.program_id(0), Softmax(*softmax_parts)
+    kv_heads, tile_queries, width = queries.shape
+    block, page_size, head_stride = buffers.shape[1], pages.shape[1], buffers.shape[2] // kv_heads
+
+    def committed_blocks(tile: Array) -> Array:
+        return pl.cdiv(spans.last_token[tile], block) - spans.first_token[tile] // block
+
+    def extent(tile: Array, step: Array) -> tuple[Array, Array, Array, Array]:
+        """Whether a step reads committed tokens; its block; and the tile's range of tokens or pending keys."""
+        committed = step < committed_blocks(tile)
+        first = jnp.where(committed, spans.first_token[tile], spans.first_key[tile])
+        last = jnp.where(committed, spans.last_token[tile], spans.last_key[tile])
+        return committed, first // block + jnp.where(committed, step, step - committed_blocks(tile)), first, last
+
+    def transfer(tile: Array, step: Array, buffer: Array, act: Callable[[Any], None]) -> None:
+        """Start, or wait for, the copies of those pages of a block that the tile needs."""
+        committed, index, first, last = extent(tile, step)
+        base = index * (block // page_size)
+        begin, end = (
+            jnp.maximum(first // page_size, base),
+            jnp.minimum(pl.cdiv(last, page_size), base + block // page_size),
+        )
+
+        def copy_page(page: Array, _: None) -> None:
+            into = buffers.at[buffer, pl.ds(pl.multiple_of((page - base) * page_size, page_size), page_size)]
+
+            def copy(source: Any) -> None:
+                act(pltpu.make_async_copy(source, into, semaphores.at[buffer]))
+
+            lax.cond(
+                committed,
+                lambda: copy(pages.at[page_table[spans.table_offset[tile] + page]]),
+                lambda: copy(pending_pages.at[page]),
+            )
+
+        lax.fori_loop(begin, end, copy_page, None)
+
+    def visible_keys(step: Array) -> Array:
+        committed, index, first, last = extent(tile, step)
+        place = index * block + lax.broadcasted_iota(jnp.int32, (1, block), 1)
+        facts = key_facts[jnp.where(committed, 0, index)]
+        label, position = query_facts[:, 0:1], query_facts[:, 1:2]
+        limits = jnp.iinfo(jnp.int32)
+        start = jnp.where(committed, limits.min, facts[0:1])
+        end = jnp.where((first <= place) & (place < last), jnp.where(committed, limits.max, facts[1:2]), limits.min)
+        visible = (start <= label) & (label < end)
+        if window is not None:
+            visible &= jnp.abs(position - jnp.where(committed, place, facts[2:3])) < window
+        return visible
+
+    def consume(step: Array, buffer: Array) -> Array:
+        is_last = step + 1 == steps
+        following_tile, following_step = jnp.where(is_last, tile + 1, tile), jnp.where(is_last, 0, step + 1)
+        pl.when(spans.used[following_tile] == 1)(
+            lambda: transfer(following_tile, following_step, 1 - buffer, lambda copy: copy.start())
+        )
+        visible = visible_keys(step)
+        transfer(tile, step, buffer, lambda copy: copy.wait())
+        for head in range(kv_heads):
+            keys = buffers[buffer, :, pl.ds(head * head_stride, width)]
+            values = buffers[buffer, :, pl.ds((head + 1) * head_stride - width, width)]
+            store(head, load(head).add(queries[head], keys, values, visible, scale))
+        return 1 - buffer
+
+    def load(head: int) -> Softmax:
+        return Softmax(*(part[head] for part in sums))
+
+    def store(head: int, softmax: Softmax) -> None:
+        for part, value in zip(sums, softmax, strict=True):
+            part[head] = value
+
+    pending_blocks = pl.cdiv(spans.last_key[tile], block) - spans.first_key[tile] // block
+    steps = committed_blocks(tile) + jnp.maximum(pending_blocks, 1)
+
+    @pl.when(spans.used[tile] == 1)
+    def _() -> None:
+        @pl.when(tile == 0)
+        def _() -> None:
+            buffers[...] = jnp.zeros_like(buffers)  # a page that is not fetched is hidden, but must be finite
+            next_buffer[0] = 0
+            transfer(tile, jnp.int32(0), jnp.int32(0), lambda copy: copy.start())
+
+        for head in range(kv_heads):
+            store(head, Softmax.empty(tile_queries, width))
+        next_buffer[0] = lax.fori_loop(0, steps, consume, next_buffer[0])
+        for head in range(kv_heads):
+            output[head] = load(head).result().astype(output.dtype)

@@ -1,0 +1,59 @@
+"""Random forests over random pages, and attention on them by a naive loop."""
+
+import numpy as np
+
+from pallas_kernels.tree_attention import TreeLayout
+
+
+def random_tree(random, size):
+    """Parents in depth-first order: each node hangs from some node of the path before it."""
+    parents, path = [], []
+    for node in range(size):
+        path = path[: random.integers(1, len(path) + 1)] if path else []
+        parents.append(path[-1] if path else -1)
+        path.append(node)
+    return parents
+
+
+def ancestors(parents, node):
+    return [] if node < 0 else [*ancestors(parents, parents[node]), node]
+
+
+def random_case(seed, *, sizes, contexts, heads, kv_heads, head_dim, page_size, dtype, padding=3):
+    """The kernel's arguments, and for each live row the (key row, position) pairs that it may see."""
+    random = np.random.default_rng(seed)
+    rows, width = sum(sizes) + padding, 2 * kv_heads * head_dim
+    max_pages = max(contexts) // page_size + 2
+    table = random.permutation(len(sizes) * max_pages).reshape(len(sizes), max_pages)
+    shapes = ((rows, heads, head_dim), (rows, width), (table.size, page_size, width))
+    queries, pending, pages = (random.standard_normal(shape, np.float32).astype(dtype) for shape in shapes)
+
+    offsets = np.cumsum([0, *sizes])
+    end, position, seen = np.zeros(rows), np.zeros(rows), []
+    for request, (size, context) in enumerate(zip(sizes, contexts, strict=True)):
+        parents, first = random_tree(random, size), offsets[request]
+        committed = [(pages[table[request, t // page_size], t % page_size], t) for t in range(context)]
+        for node in range(size):
+            path = ancestors(parents, node)
+            position[first + node] = context + len(path) - 1
+            end[first + np.array(path)] = first + node + 1
+            seen.append(committed + [(pending[first + above], context + depth) for depth, above in enumerate(path)])
+    row = np.arange(rows)
+    fields = (table, contexts, offsets, row, position, offsets, row, end, position)
+    return (queries, pending, pages, TreeLayout(*(np.asarray(field, np.int32) for field in fields))), seen
+
+
+def naive_attention(queries, layout, seen, window=None, scale=None):
+    _, heads, head_dim = queries.shape
+    output = np.zeros(queries.shape)
+    for row, pairs in enumerate(seen):
+        kept = [kv for kv, position in pairs if window is None or abs(layout.query_position[row] - position) < window]
+        if not kept:
+            continue
+        kv = np.array(kept).astype(np.float64).reshape(len(kept), -1, 2, head_dim)
+        for head in range(heads):
+            keys, values = kv[:, head // (heads // kv.shape[1])].swapaxes(0, 1)
+            scores = keys @ queries[row, head].astype(np.float64) * (scale or head_dim**-0.5)
+            weights = np.exp(scores - scores.max())
+            output[row, head] = weights @ values / weights.sum()
+    return output

@@ -1,0 +1,72 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels import native
+from pallas_kernels.native import build
+
+pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the native kernels run on CPU")
+DTYPES = [jnp.bfloat16, jnp.float16, jnp.float32]
+
+
+@pytest.fixture(params=build.supported_instruction_sets())
+def multiply(request, monkeypatch):
+    monkeypatch.setenv("FOREST_JAX_ISA", request.param)
+
+    def call(x, weight, live=None):
+        matmul = jax.jit(functools.partial(native.matmul, outputs=len(weight), dtype=weight.dtype))
+        return np.asarray(matmul(x, native.pack_weight(weight), np.int32(len(x) if live is None else live)))
+
+    return call
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 64, 32), (13, 301, 75), (5, 1, 1), (131, 600, 320)])
+def test_matches_numpy(multiply, dtype, rows, inputs, outputs):
+    random = np.random.default_rng(0)
+    x, weight = (
+        random.standard_normal((rows, inputs), np.float32),
+        random.standard_normal((outputs, inputs)).astype(dtype),
+    )
+    expected = x.astype(dtype).astype(np.float64) @ weight.astype(np.float64).T
+    np.testing.assert_allclose(multiply(x, weight), expected, atol=2e-4)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_row_does_not_depend_on_the_others(multiply, dtype):
+    random = np.random.default_rng(1)
+    x, weight = random.standard_normal((30, 200), np.float32), random.standard_normal((70, 200)).astype(dtype)
+    whole, part = multiply(x, weight), multiply(x, weight, live=7)
+    np.testing.assert_array_equal(multiply(x[29:], weight), whole[29:])
+    np.testing.assert_array_equal(part[:7], whole[:7])
+    assert not part[7:].any()
+
+
+def test_float16_conversions_agree_with_numpy_on_every_value_and_tie(multiply):
+    every = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    np.testing.assert_array_equal(multiply(np.ones((1, 1), np.float32), every[:, None])[0], every.astype(np.float32))
+    finite = np.sort(every[np.isfinite(every)].astype(np.float32))
+    x = np.concatenate([(finite[1:] + finite[:-1]) / 2, finite, [65519, 65520, 1e9, np.nan]], dtype=np.float32)
+    with np.errstate(over="ignore"):
+        expected = x.astype(np.float16).astype(np.float32)
+    np.testing.assert_array_equal(multiply(x[:, None], np.ones((1, 1), np.float16))[:, 0], expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_rows_can_be_read_back(dtype):
+    weight = np.random.default_rng(2).standard_normal((45, 7)).astype(dtype)
+    index = np.array([44, 0, 32, 31])
+    np.testing.assert_array_equal(
+        native.weight_rows(jnp.asarray(native.pack_weight(weight)), index, dtype)[:, :7], weight[index]
+    )
+
+
+def test_a_truncated_library_is_not_trusted(tmp_path):
+    native.load()
+    library = next((build.cache_root() / "native").glob("*.so"))
+    (tmp_path / "cut.so").write_bytes(library.read_bytes()[:5000])
+    assert build._is_intact(library)
+    assert not build._is_intact(tmp_path / "cut.so")
