@@ -36,19 +36,19 @@ class SamplingParams(Section):
         logprobs: report each token's log probability, and those of this many likeliest tokens.
     """
 
-    temperature: float = Field(0, ge=0, le=1e6)
-    top_k: int = Field(0, ge=0, le=_INT32_MAX)
-    top_p: float = Field(1, gt=0, le=1)
-    min_p: float = Field(0, ge=0, le=1)
-    repetition_penalty: float = Field(1, ge=1e-6, le=1e6)
-    presence_penalty: float = Field(0, ge=-1e6, le=1e6)
-    frequency_penalty: float = Field(0, ge=-1e6, le=1e6)
-    seed: int | None = Field(None, ge=0)
-    max_tokens: int = Field(128, ge=1)
+    temperature: float = Field(default=0, ge=0, le=1e6)
+    top_k: int = Field(default=0, ge=0, le=_INT32_MAX)
+    top_p: float = Field(default=1, gt=0, le=1)
+    min_p: float = Field(default=0, ge=0, le=1)
+    repetition_penalty: float = Field(default=1, ge=1e-6, le=1e6)
+    presence_penalty: float = Field(default=0, ge=-1e6, le=1e6)
+    frequency_penalty: float = Field(default=0, ge=-1e6, le=1e6)
+    seed: int | None = Field(default=None, ge=0)
+    max_tokens: int = Field(default=128, ge=1)
     stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
     stop_token_ids: tuple[Annotated[int, Field(ge=0)], ...] = ()
     ignore_eos: bool = False
-    logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
 
     @field_validator("stop", "stop_token_ids", mode="before")
     @classmethod
@@ -66,7 +66,7 @@ class TargetConfig(Section):
 class ForestConfig(Section):
     """How candidates are chosen."""
 
-    budget: int = Field(15, ge=0, le=8192)
+    budget: int = Field(default=15, ge=0, le=8192)
     shared: bool = True
     branching: bool = True
 
@@ -81,7 +81,7 @@ class ForestConfig(Section):
 class EngineConfig(Section):
     """Sizes and kernels. None of them changes the tokens."""
 
-    max_concurrency: int = Field(1, ge=1, le=4096)
+    max_concurrency: int = Field(default=1, ge=1, le=4096)
     max_context: _AutoSize = None
     page_size: _Size = 64
     pages: _AutoSize = None

@@ -56,9 +56,9 @@ class Shape(NamedTuple):
 
 
 class Emitted(NamedTuple):
-    """What the host reads after a round: the first `count` tokens of each request."""
+    """What the host reads after a round: the first `counts[r]` tokens of request r."""
 
-    count: Int[Array, "requests"]
+    counts: Int[Array, "requests"]
     tokens: Int[Array, "requests max_depth+1"]
     logprobs: Logprobs
 

@@ -1,1 +1,156 @@
-"""Compare."""
+"""Time plain decoding, chains, trees and forests side by side."""
+
+import argparse
+import itertools
+import json
+import statistics
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from forest_jax.cli.bench_display import plot, print_tables
+from forest_jax.cli.outputs import check_writable, write_text
+from forest_jax.cli.prompts import Entry, read_prompts
+from forest_jax.cli.terminal import ProgressDisplay, say
+from forest_jax.config import Config, SamplingParams
+from forest_jax.config_file import load_config
+from forest_jax.drafters.kinds import NoDrafter
+from forest_jax.engine import setup
+from forest_jax.engine.devices import pick_device
+from forest_jax.engine.engine import Engine
+from forest_jax.engine.trial import Trial, release, run_trial, stage_milliseconds
+from forest_jax.errors import InputError
+from forest_jax.models.model import Model, Progress
+
+# Each speculative arm's settings in the `forest` section.
+_SPECULATIVE = {
+    "chain": {"branching": False, "shared": False},
+    "tree": {"branching": True, "shared": False},
+    "forest": {"branching": True, "shared": True},
+}
+_ARMS = ("plain", *_SPECULATIVE)
+_OWN_PROMPTS = Path(__file__).with_name("bench_prompts.jsonl")
+_WARM_UP_PROMPT = "Count upwards from {number} in words, with one remark about each number."
+_WARM_UP = SamplingParams(max_tokens=16)
+_PLOT_TYPES = (".png", ".svg", ".pdf")
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)
+
+
+def _arm(text: str) -> str:
+    if text not in _ARMS:
+        raise argparse.ArgumentTypeError(f"unknown arm {text!r}; choose from {', '.join(_ARMS)}")
+    return text
+
+
+def _list_of(item: Callable[[str], Any]) -> Callable[[str], list[Any]]:
+    return lambda text: list(dict.fromkeys(item(part.strip()) for part in text.split(",")))
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """The flags of this command."""
+    add = parser.add_argument
+    add("--prompts", action="append", type=Path, metavar="FILE", help="may be repeated; default: 16 built-in prompts")
+    add("--arms", type=_list_of(_arm), default=list(_ARMS), metavar="A,B", help=f"default: {','.join(_ARMS)}")
+    add("--concurrency", type=_list_of(_positive), metavar="N,M", help="default: the config's engine.max_concurrency")
+    add("--nodes-per-request", type=_positive, metavar="N", help="set forest.budget to N times the concurrency")
+    add("--repeats", type=_positive, default=3, metavar="N", help="timed runs of each arm; default: 3")
+    add("--output", type=Path, default=Path("bench.json"), metavar="FILE", help="default: bench.json")
+    add("--plot", type=Path, metavar="FILE", help="PNG, SVG or PDF; default: a PNG beside the output")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """The JSON is written again after each load, so an interrupted run keeps what it measured."""
+    config = load_config(arguments.config, arguments.overrides)
+    files = {path: read_prompts(path) for path in arguments.prompts or [_OWN_PROMPTS]}
+    concurrencies = arguments.concurrency or [config.engine.max_concurrency]
+    picture = arguments.plot or arguments.output.with_suffix(".png")
+    _check(arguments.arms, config, files, max(concurrencies), picture)
+    check_writable({"--output": arguments.output, "--plot": picture}, [Path(arguments.config), *files])
+
+    rows: list[dict[str, Any]] = []
+    with ProgressDisplay() as progress:
+        device = pick_device(None)
+        target = setup.load_target(config, device, progress)
+        drafter = config.drafter.load(target, setup.make_loader(config.engine, device, progress))
+        for concurrency in concurrencies:
+            budget = arguments.nodes_per_request * concurrency if arguments.nodes_per_request else config.forest.budget
+            engines = {
+                arm: _engine(arm, config, concurrency, budget, target, drafter, progress) for arm in arguments.arms
+            }
+            for path, entries in files.items():
+                load = {"prompts": path.name, "concurrency": concurrency, "budget": budget}
+                rows += [load | row for row in _measure(engines, entries, concurrency, arguments.repeats, progress)]
+                setting = {key: engines[arguments.arms[0]].report()[key] for key in ("device", "dtype", "backends")}
+                report = {"version": 1, "jax": jax.__version__, **setting, "config": config.model_dump(mode="json")}
+                write_text(arguments.output, json.dumps(report | {"results": rows}, indent=2) + "\n")
+    print_tables(rows, sys.stdout)
+    plot(rows, f"{target.info.name} on {device.device_kind}", picture)
+    say(f"Wrote {arguments.output} and {picture}")
+    return 0
+
+
+def _check(arms: list[str], config: Config, files: dict[Path, list[Entry]], concurrency: int, picture: Path) -> None:
+    if isinstance(config.drafter, NoDrafter) and arms != ["plain"]:
+        raise InputError("the config has no drafter, so only --arms plain can run")
+    for path, entries in files.items():
+        if len(entries) < concurrency:
+            raise InputError(f"{path.name} has {len(entries)} prompts, too few for a concurrency of {concurrency}")
+    if picture.suffix.lower() not in _PLOT_TYPES:
+        raise InputError(f"--plot {picture} must end in one of {', '.join(_PLOT_TYPES)}")
+
+
+def _engine(
+    arm: str, config: Config, concurrency: int, budget: int, target: Model, drafter: Model | None, progress: Progress
+) -> Engine:
+    """An engine that has compiled, has run on other prompts than the benchmark's, and holds no state."""
+    settings = config.model_dump(exclude={"target"}, exclude_unset=True)
+    settings["engine"] = settings.get("engine", {}) | {"max_concurrency": concurrency}
+    if arm == "plain":
+        settings["drafter"], drafter = {"kind": "none"}, None
+    else:
+        settings["forest"] = _SPECULATIVE[arm] | {"budget": budget}
+    engine = Engine(target, settings, drafter=drafter, progress=progress)
+    has_text = target.info.tokenizer is not None
+    engine.generate([_WARM_UP_PROMPT.format(number=i) if has_text else [0] for i in range(concurrency)], _WARM_UP)
+    release(engine)
+    return engine
+
+
+def _measure(
+    engines: dict[str, Engine], entries: list[Entry], concurrency: int, repeats: int, progress: Progress
+) -> Iterator[dict[str, Any]]:
+    """Arms take turns, in an order that rotates, so that a change in the machine's speed meets all alike."""
+    prompts, params = [entry.prompt for entry in entries], [entry.params for entry in entries]
+    arms, trials = list(engines), {arm: list[Trial]() for arm in engines}
+    turns = list(itertools.product(range(repeats), range(len(arms))))
+    task = f"Timing at concurrency {concurrency}"
+    for done, (repeat, turn) in enumerate(turns):
+        progress(task, done, len(turns))
+        arm = arms[(repeat + turn) % len(arms)]
+        trials[arm].append(run_trial(engines[arm], prompts, params))
+    progress(task, len(turns), len(turns))
+
+    speeds = {arm: [trial.tokens / trial.seconds for trial in trials[arm]] for arm in arms}
+    sample = max(concurrency, 2)
+    for arm, engine in engines.items():
+        row: dict[str, Any] = {
+            "arm": arm,
+            "tokens_per_second": statistics.median(speeds[arm]),
+            "runs": speeds[arm],
+            "tokens_per_round": trials[arm][0].tokens_per_round,
+            "stage_milliseconds": stage_milliseconds(engine, prompts[:sample], params[:sample]),
+            "compiles_after_warmup": engine.report()["compiles_after_warmup"],
+        }
+        if "plain" in arms:
+            pairs = zip(trials[arm][0].results, trials["plain"][0].results, strict=True)
+            row["same_as_plain"] = statistics.mean(float(ours.token_ids == plain.token_ids) for ours, plain in pairs)
+            row["ratio_to_plain"] = statistics.median(a / b for a, b in zip(speeds[arm], speeds["plain"], strict=True))
+        yield row

@@ -19,13 +19,15 @@ class _Kind(Section):
     def check(self, target: ModelInfo) -> None:
         """Refuse a drafter that cannot serve the target, before any weight is downloaded."""
 
-    def build(self, target: Model, loader: Loader, *, branching: bool) -> Drafter | None:
-        """The drafter, with its weights loaded."""
+    def load(self, target: Model, loader: Loader) -> Model | None:
+        """Its weights, if it has any."""
         return None
 
-    def build_on(self, model: Model, target: Model, *, branching: bool) -> Drafter:
-        """The drafter, on a model that the caller has loaded."""
-        raise InputError("a model was passed as the drafter, which needs drafter.kind=lm")
+    def build(self, target: Model, model: Model | None, *, branching: bool) -> Drafter | None:
+        """The drafter, on what `load` gave or on a model that the caller has loaded."""
+        if model is not None:
+            raise InputError("a model was passed as the drafter, which needs drafter.kind=lm")
+        return None
 
 
 class NoDrafter(_Kind):
@@ -35,11 +37,11 @@ class NoDrafter(_Kind):
 
 
 class _BeamKind(_Kind):
-    depth: int = Field(8, ge=1, le=64)
-    width: int = Field(4, ge=1, le=64)
-    children: int = Field(4, ge=1, le=64)
-    sharpness: float = Field(1.0, gt=0)
-    stop_below: float = Field(0.0, ge=0, le=1)
+    depth: int = Field(default=8, ge=1, le=64)
+    width: int = Field(default=4, ge=1, le=64)
+    children: int = Field(default=4, ge=1, le=64)
+    sharpness: float = Field(default=1.0, gt=0)
+    stop_below: float = Field(default=0.0, ge=0, le=1)
 
     def _beam(self, *, branching: bool) -> Beam:
         width, children = (self.width, self.children) if branching else (1, 1)
@@ -50,19 +52,20 @@ class LMKind(_BeamKind):
     """A small model with the target's tokenizer."""
 
     kind: Literal["lm"] = "lm"
-    model: str | None = Field(None, min_length=1)
+    model: str | None = Field(default=None, min_length=1)
     dtype: DType = "auto"
-    sharpness: float = Field(1.8, gt=0)
-    stop_below: float = Field(0.3, ge=0, le=1)
+    sharpness: float = Field(default=1.8, gt=0)
+    stop_below: float = Field(default=0.3, ge=0, le=1)
 
     def check(self, target: ModelInfo) -> None:
         self._inspect(target)
 
-    def build(self, target: Model, loader: Loader, *, branching: bool) -> Drafter:
+    def load(self, target: Model, loader: Loader) -> Model:
         dtype: Any = target.decoder.dtype.name if self.dtype == "auto" else self.dtype
-        return self.build_on(loader.load(self._inspect(target.info), dtype), target, branching=branching)
+        return loader.load(self._inspect(target.info), dtype)
 
-    def build_on(self, model: Model, target: Model, *, branching: bool) -> Drafter:
+    def build(self, target: Model, model: Model | None, *, branching: bool) -> Drafter:
+        assert model is not None
         if self.model not in (None, model.info.name) or self.dtype not in ("auto", model.decoder.dtype.name):
             raise InputError(f"drafter.model and drafter.dtype do not describe {model.info.name}, which was passed")
         _check_tokenizers(target.info, model.info)
@@ -88,10 +91,11 @@ class RetrievalKind(_BeamKind):
     """Matches in the request's text, and a table of successors."""
 
     kind: Literal["retrieval"] = "retrieval"
-    max_ngram: int = Field(8, ge=1, le=64)
-    successors: int = Field(8, ge=1, le=64)
+    max_ngram: int = Field(default=8, ge=1, le=64)
+    successors: int = Field(default=8, ge=1, le=64)
 
-    def build(self, target: Model, loader: Loader, *, branching: bool) -> Drafter:
+    def build(self, target: Model, model: Model | None, *, branching: bool) -> Drafter:
+        super().build(target, model, branching=branching)
         return RetrievalDrafter(
             self._beam(branching=branching), target.info.vocab_size, self.max_ngram, self.successors
         )

@@ -12,7 +12,7 @@ from forest_jax.errors import InputError
 logger = logging.getLogger(__name__)
 
 _GOOGLE_PCI_VENDOR = "0x1ae0"
-_TPU_PCI_CLASSES = ("0xff00", "0x1200")  # Google's network cards and disks have the same vendor
+_TPU_PCI_DEVICES = ("0x0027", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076")  # v3, v4, v5p, v5e, v6e, 7x
 
 
 def pick_device(mesh: jax.sharding.Mesh | None) -> jax.Device:
@@ -32,8 +32,8 @@ def installed_accelerator(root: Path = Path("/")) -> str | None:
     if any(root.glob("dev/nvidia[0-9]*")):
         return "cuda"
     for card in root.glob("sys/bus/pci/devices/*"):
-        vendor, kind = ((card / name).read_text() if (card / name).exists() else "" for name in ("vendor", "class"))
-        if vendor.strip() == _GOOGLE_PCI_VENDOR and kind.startswith(_TPU_PCI_CLASSES):
+        vendor, kind = ((card / name).read_text() if (card / name).exists() else "" for name in ("vendor", "device"))
+        if vendor.strip() == _GOOGLE_PCI_VENDOR and kind.strip() in _TPU_PCI_DEVICES:
             return "tpu"
     return None
 

@@ -59,7 +59,7 @@ class Engine:
         built = setup.make_drafter(config, model, drafter, setup.make_loader(config.engine, device, progress))
         models = Models(Flat(model.decoder), Flat(built), model.info.vocab_size)
         capacity = setup.plan_capacity(config.engine, model.info, models, device)
-        chunk = config.engine.prefill_chunk or min(256 if device.platform == "cpu" else 1024, capacity.max_context)
+        chunk = config.engine.prefill_chunk or setup.default_prefill_chunk(capacity, device)
         buckets = Buckets.plan(capacity.slots, chunk, config.forest, setup.pool_size(models, capacity))
 
         self._intake = Intake(model.info, config, capacity.max_context)

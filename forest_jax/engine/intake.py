@@ -4,6 +4,7 @@ import numbers
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from forest_jax.models.chat_template import Messages
 from forest_jax.models.model import ModelInfo
 
 Prompt = str | Messages | Sequence[int]
+_PROMPT_TYPES: tuple[type, ...] = (str, list, tuple, range)
 
 
 @dataclass(frozen=True)
@@ -58,12 +60,10 @@ class Intake:
         first, second = sequence.generate_state(2).tolist()
         return first, second
 
-    def _encode(self, prompt: Prompt) -> list[int]:
-        parts = np.asarray(prompt).tolist() if hasattr(prompt, "__array__") and not isinstance(prompt, str) else prompt
-        if not isinstance(parts, Sequence) or isinstance(parts, bytes):
-            raise InputError(
-                f"a prompt is text, a list of messages or a list of token ids, not {type(prompt).__name__}"
-            )
+    def _encode(self, prompt: Any) -> list[int]:
+        parts: Any = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+        if not isinstance(parts, _PROMPT_TYPES):
+            raise InputError(f"a prompt is text, a list of messages or of token ids, not {type(prompt).__name__}")
         if not isinstance(parts, str) and all(isinstance(part, numbers.Integral) for part in parts):
             return [int(part) for part in parts]
         tokenizer, chat = self.model.tokenizer, self.config.chat

@@ -22,17 +22,23 @@ class Loop:
         self.scheduler = Scheduler(runner.capacity)
         drafter = runner.models.drafter.tree if buckets.decode[-1].budget else None
         self._depth, self._max_lag = (0, None) if drafter is None else (drafter.max_depth, drafter.max_lag)
+        self._owes_draft = False
 
     def step(self) -> None:
         """One round. Unread prompts go first."""
-        for request in self.scheduler.admit():
-            self.runner.start(request)
+        self.scheduler.make_room()
+        # Nobody drafts during a prefill, so a steady flow of arrivals must not keep one going for ever.
+        if not (self._owes_draft and self.scheduler.running):
+            for request in self.scheduler.admit():
+                self.runner.start(request)
         if work := self.scheduler.prefill(self.buckets.prefill[-1].rows):
             self.run(work, self.buckets.for_prefill(sum(length - request.cached for request, length, _ in work)))
+            self._owes_draft = self._depth > 0
         else:
             self.catch_up()
             work = self.scheduler.decode(self._depth)
             self.run(work, self.buckets.for_decode(len(work)))
+            self._owes_draft = False
 
     def catch_up(self) -> None:
         """Bring the drafter close enough to every running request."""
@@ -45,7 +51,7 @@ class Loop:
     def run(self, work: Sequence[Work], shape: Shape) -> None:
         """Run a round, and give each request its tokens."""
         emitted = self.runner.run(work, shape)
-        for lane, ((request, length, _), count) in enumerate(zip(work, emitted.count.tolist(), strict=False)):
+        for lane, ((request, length, _), count) in enumerate(zip(work, emitted.counts.tolist(), strict=False)):
             request.cached = length + max(count - 1, 0)
             if shape.budget:
                 request.drafted = length

@@ -4,7 +4,7 @@ import functools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import fields
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ from forest_jax.round import Emitted, Models, Shape, State, catch_up, run_round
 
 def initial_state(models: Models, capacity: Capacity) -> State:
     """Empty texts and caches."""
-    blank = _slot_contents([], 0, SamplingParams(), (0, 0), capacity.max_context)
+    blank = slot_contents([], 0, SamplingParams(), (0, 0), capacity.max_context)
     drafter = models.drafter.tree
     return State(
         slots=jax.tree.map(lambda value: jnp.repeat(value[None], capacity.slots, axis=0), blank),
@@ -36,12 +36,13 @@ def build_schedule(work: Sequence[Work], requests: int, capacity: Capacity) -> S
     for lane, (request, length, room) in enumerate(work):
         numbers[:, lane] = request.slot, length, request.cached, request.drafted, room
         page_table[lane, : len(request.pages)] = request.pages
-    return Schedule(*numbers, page_table)  # type: ignore[arg-type,call-arg]
+    return Schedule._make([*numbers, page_table])
 
 
-def _slot_contents(
+def slot_contents(
     tokens: list[int], prompt_length: int, params: SamplingParams, seed: tuple[int, int], context: int
 ) -> Slots:
+    """One request's entry in each array of `Slots`."""
     settings: dict[str, Any] = {
         "seed": np.array(seed, np.uint32),
         "top_k": np.int32(params.top_k),
@@ -61,13 +62,21 @@ def _fill_slot(slots: Slots, slot: jax.Array, contents: Slots) -> Slots:
 _gather = jax.jit(Slots.gather)
 
 
+class Timing(NamedTuple):
+    """One call of one stage."""
+
+    shape: Shape
+    stage: str
+    seconds: float
+
+
 class Runner:
     """The only object that talks to the device."""
 
     def __init__(self, models: Models, capacity: Capacity, device: jax.Device) -> None:
         self.models, self.capacity = models, capacity
-        # While this is a dict, the host waits for each stage and adds its time there.
-        self.stage_seconds: dict[str, float] | None = None
+        # While this is a list, the host waits for each stage and notes its time there.
+        self.timings: list[Timing] | None = None
         self._allocate = jax.jit(
             initial_state, static_argnums=1, out_shardings=jax.sharding.SingleDeviceSharding(device)
         )
@@ -86,7 +95,7 @@ class Runner:
 
     def start(self, request: Request) -> None:
         """Put an admitted request's text and settings in its slot."""
-        contents = _slot_contents(
+        contents = slot_contents(
             request.tokens, request.prompt_length, request.params, request.seed, self.capacity.max_context
         )
         self._state = self.state._replace(slots=_fill_slot(self.state.slots, np.int32(request.slot), contents))
@@ -94,12 +103,13 @@ class Runner:
     def catch_up(self, work: Sequence[Work], shape: Shape) -> None:
         """Prefill the drafter."""
         batch = self.batch(work, shape.requests)
-        drafter = self._call("draft", catch_up, self.models.drafter, self.state.drafter, batch, shape.rows)
+        drafter = self._call(shape, "draft", catch_up, self.models.drafter, self.state.drafter, batch, shape.rows)
         self._state = self.state._replace(drafter=drafter)
 
     def run(self, work: Sequence[Work], shape: Shape) -> Emitted:
         """One round. Waits for its tokens but not for its commit."""
-        self._state, emitted = run_round(self.models, self.state, self.batch(work, shape.requests), shape, self._call)
+        batch, call = self.batch(work, shape.requests), functools.partial(self._call, shape)
+        self._state, emitted = run_round(self.models, self.state, batch, shape, call)
         wants_logprobs = any(item.request.params.logprobs is not None for item in work)
         return jax.device_get(emitted if wants_logprobs else emitted._replace(logprobs=None))  # type: ignore[arg-type]
 
@@ -107,10 +117,10 @@ class Runner:
         """The device's view of some work."""
         return _gather(self.state.slots, build_schedule(work, requests, self.capacity))
 
-    def _call(self, name: str, stage: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self.stage_seconds is None:
+    def _call(self, shape: Shape, name: str, stage: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self.timings is None:
             return stage(*args, **kwargs)
         start = time.perf_counter()
         result = jax.block_until_ready(stage(*args, **kwargs))
-        self.stage_seconds[name] = self.stage_seconds.get(name, 0) + time.perf_counter() - start
+        self.timings.append(Timing(shape, name, time.perf_counter() - start))
         return result

@@ -30,11 +30,14 @@ class Scheduler:
         self._free_slots = list(reversed(range(capacity.slots)))
         self._page_size = capacity.page_size
 
-    def admit(self) -> list[Request]:
-        """Give every running request pages for its known tokens, then start the waiting ones that fit."""
+    def make_room(self) -> None:
+        """Give every running request pages for its known tokens, preempting the youngest if need be."""
         for request in self.running:  # preemption shortens the list from its end
             while request.slot >= 0 and not self._reserve(request, len(request.tokens)):
                 self.preempt(self.running[-1])
+
+    def admit(self) -> list[Request]:
+        """Start the waiting requests that fit, in order."""
         admitted = []
         while self.waiting and self._free_slots:
             request = self.waiting[0]

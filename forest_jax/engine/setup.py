@@ -107,6 +107,11 @@ def _smallest_capacity(settings: EngineConfig, info: ModelInfo) -> Capacity:
     return Capacity(settings.max_concurrency, context, pages, settings.page_size)
 
 
+def default_prefill_chunk(capacity: Capacity, device: jax.Device) -> int:
+    """Enough rows to keep the device's arithmetic busy."""
+    return min(256 if device.platform == "cpu" else 1024, capacity.slots * capacity.max_context)
+
+
 def pool_size(models: Models, capacity: Capacity) -> int:
     """How many candidates the drafter offers for one request."""
 
@@ -120,12 +125,11 @@ def pool_size(models: Models, capacity: Capacity) -> int:
 
 def make_drafter(config: Config, target: Model, given: Drafter | Model | None, loader: Loader) -> Drafter | None:
     """The config's drafter, that drafter on a model in memory, or the caller's own."""
-    kind = config.drafter
-    if isinstance(given, Model):
-        check_loaded(given, config.engine, loader.device)
-        return kind.build_on(given, target, branching=config.forest.branching)
-    if given is None:
-        return kind.build(target, loader, branching=config.forest.branching)
+    if given is None or isinstance(given, Model):
+        model = given or config.drafter.load(target, loader)
+        if model is not None:
+            check_loaded(model, config.engine, loader.device)
+        return config.drafter.build(target, model, branching=config.forest.branching)
     if "drafter" in config.model_fields_set:
         raise InputError("drafter: the config describes one, and another was passed")
-    return given
+    return jax.device_put(given, loader.device)

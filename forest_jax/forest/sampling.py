@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from forest_jax.forest.batch import Batch, Sampling
 from forest_jax.forest.noise import gumbel_noise
-from forest_jax.forest.selection import argmax, top_k
+from forest_jax.forest.selection import top_k
 
 NO_TOKEN = -1
 MAX_LOGPROBS = 20
@@ -48,29 +48,27 @@ def select(
         shortlist: the token of each column, if the columns are not the whole vocabulary.
     """
     settings = jax.tree.map(lambda values: values[request], batch.sampling)
+    sampled = (settings.temperature > 0).any()
+    penalised = (
+        (settings.repetition_penalty != 1) | (settings.presence_penalty != 0) | (settings.frequency_penalty != 0)
+    )
 
-    def with_noise(scores: Array) -> Picked:
+    def perturbed() -> Picked:
+        scores = lax.cond(penalised.any(), lambda: penalise(logits, batch, request, path, shortlist), lambda: logits)
         token = jnp.arange(scores.shape[1])[None] if shortlist is None else shortlist
         noise = gumbel_noise(settings.seed, batch.length[request] + (path >= 0).sum(1), token)
         # The argmax of scores / T + noise, without the overflow at a small T.
         return pick(truncate(scores, settings) + settings.temperature[:, None] * noise)
 
-    def sample(scores: Array) -> Picked:
-        return lax.cond((settings.temperature > 0).any(), with_noise, pick, scores)
-
-    penalised = (
-        (settings.repetition_penalty != 1) | (settings.presence_penalty != 0) | (settings.frequency_penalty != 0)
-    )
-    return lax.cond(
-        penalised.any(), lambda: sample(penalise(logits, batch, request, path, shortlist)), lambda: sample(logits)
-    )
+    return lax.cond(sampled | penalised.any(), perturbed, lambda: pick(logits))
 
 
 def choose(
     logits: Float[Array, "rows vocabulary"], batch: Batch, request: Int[Array, "rows"], path: Int[Array, "rows depth"]
 ) -> Int[Array, "rows"]:
     """The target's token at each row, or `NO_TOKEN` where its logits are not finite."""
-    return jnp.where(jnp.isfinite(logits).all(1), select(argmax, logits, batch, request, path), NO_TOKEN)
+    token = select(lambda scores: top_k(scores, 1)[1][:, 0], logits, batch, request, path)
+    return jnp.where(jnp.isfinite(logits).all(1), token, NO_TOKEN)
 
 
 def penalise(

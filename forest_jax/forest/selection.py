@@ -4,16 +4,29 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+_BLOCK = 128
+
 
 def top_k(scores: Float[Array, "rows columns"], k: int) -> tuple[Float[Array, "rows k"], Int[Array, "rows k"]]:
-    """`lax.top_k`, padded with `-inf` if there are fewer than k columns."""
-    padded = jnp.pad(scores, ((0, 0), (0, max(k - scores.shape[1], 0))), constant_values=-jnp.inf)
+    """`lax.top_k`, padded with `-inf` if there are fewer than k columns.
+
+    The k best lie in the k blocks with the highest maxima, so a vocabulary costs little more than one pass.
+    """
+    rows, columns = scores.shape
+    if columns <= 4 * k * _BLOCK:
+        values, column = _top_k(_padded(scores, max(k - columns, 0)), k)
+    else:
+        blocks = _padded(scores, -columns % _BLOCK).reshape(rows, -1, _BLOCK)
+        block = jnp.sort(_top_k(blocks.max(2), k)[1], axis=1)  # in order, so that ties go to the first column
+        values, place = _top_k(blocks[jnp.arange(rows)[:, None], block].reshape(rows, -1), k)
+        column = jnp.take_along_axis(block, place // _BLOCK, axis=1) * _BLOCK + place % _BLOCK
+    return values, jnp.minimum(column, columns - 1)
+
+
+def _padded(scores: Float[Array, "rows columns"], count: int) -> Float[Array, "rows padded"]:
+    return jnp.pad(scores, ((0, 0), (0, count)), constant_values=-jnp.inf)
+
+
+def _top_k(scores: Float[Array, "rows columns"], k: int) -> tuple[Float[Array, "rows k"], Int[Array, "rows k"]]:
     # If a later slice merges into the result, XLA on CPU no longer sees a top-k, and sorts the whole row.
-    values, columns = lax.optimization_barrier(lax.top_k(padded, k))
-    return values, jnp.minimum(columns, scores.shape[1] - 1)
-
-
-def argmax(scores: Float[Array, "rows columns"]) -> Int[Array, "rows"]:
-    """The first best column. Two float reductions take a quarter of the time of XLA's own argmax on CPU."""
-    column = jnp.arange(scores.shape[1], dtype=jnp.float32)
-    return jnp.where(scores == scores.max(1, keepdims=True), column, column[-1]).min(1).astype(jnp.int32)
+    return lax.optimization_barrier(tuple(lax.top_k(scores, k)))

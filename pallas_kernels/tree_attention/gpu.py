@@ -93,7 +93,7 @@ def _kernel(
     queries: Any,
     pending: Any,
     pages: Any,
-    layout: TreeLayout,
+    layout: Any,
     tiles: Tiles,
     first_tokens: Any,
     output: Any,

@@ -1,0 +1,46 @@
+import json
+
+import pytest
+
+from forest_jax.cli.main import main
+from tests.tiny import random_prompts
+
+
+@pytest.fixture
+def arguments(tmp_path, tiny, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    config = {"target": {"model": tiny}, "drafter": {"kind": "retrieval", "depth": 3}, "sampling": {"max_tokens": 40}}
+    (tmp_path / "run.yaml").write_text(json.dumps(config))
+    (tmp_path / "$a$.jsonl").write_text("".join(json.dumps({"prompt_token_ids": p}) + "\n" for p in random_prompts(4)))
+    return ["bench", "--config", "run.yaml", "--prompts", "$a$.jsonl"]
+
+
+def test_all_arms(arguments, tmp_path, capsys):
+    assert main([*arguments, "--concurrency", "1,2", "--repeats", "2", "--nodes-per-request", "3"]) == 0
+    rows = json.loads((tmp_path / "bench.json").read_text())["results"]
+    arms = ["plain", "chain", "tree", "forest"]
+    assert [(r["concurrency"], r["budget"], r["arm"]) for r in rows] == [
+        (c, 3 * c, arm) for c in (1, 2) for arm in arms
+    ]
+    for row in rows:
+        speculates = row["arm"] != "plain"
+        assert (row["tokens_per_round"] > 1) == ("draft" in row["stage_milliseconds"]) == speculates
+        assert (len(row["runs"]), row["same_as_plain"], row["compiles_after_warmup"]) == (2, 1, 0)
+        assert speculates or row["ratio_to_plain"] == 1
+    assert rows[2]["tokens_per_round"] == rows[3]["tokens_per_round"]  # one request has nobody to share with
+    assert (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")
+    assert "ratio to plain" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("argument", "cause"),
+    [
+        ("drafter.kind=none", "only --arms plain"),
+        ("--concurrency=5", "too few"),
+        ("--arms=bush", "unknown arm"),
+        ("--plot=a.x", "must end in"),
+    ],
+)
+def test_refusals(arguments, capsys, argument, cause):
+    assert main([*arguments, argument]) == 2
+    assert cause in capsys.readouterr().err

@@ -1,0 +1,66 @@
+import functools
+import os
+
+import jax
+import pytest
+from hypothesis import settings
+
+from forest_jax import Engine, load_model
+from forest_jax.engine.compilation import use_persistent_cache
+from tests.tiny import NaiveModel, write_checkpoint
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+use_persistent_cache()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _forget_programs():
+    """Each compiled program holds memory mappings, of which a process may have only so many."""
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny random Llama with a byte tokenizer."""
+    return write_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_drafter(tmp_path_factory):
+    """The same with slightly other weights: often right, and often right only with its second or third guess."""
+    return write_checkpoint(tmp_path_factory.mktemp("tiny-drafter"), noise=0.12)
+
+
+@pytest.fixture(scope="session")
+def naive(tiny):
+    return NaiveModel(tiny)
+
+
+@pytest.fixture(scope="session")
+def make_engine(tiny, tiny_drafter):
+    """Engines on the tiny model. Most share their sizes, and so their compiled programs."""
+    load = functools.cache(load_model)
+
+    def make(kind="lm", *, forest=None, sampling=None, attention="auto", matmul="auto", **engine):
+        target, small = (load(folder, attention=attention, matmul=matmul) for folder in (tiny, tiny_drafter))
+        config = {"forest": {"budget": 22} | (forest or {}), "sampling": {"max_tokens": 24} | (sampling or {})}
+        config["engine"] = {"max_concurrency": 3, "page_size": 4, "prefill_chunk": 16} | engine
+        if not isinstance(kind, str):
+            return Engine(target, config, drafter=kind)
+        config["drafter"] = {"kind": kind, "depth": 5, "width": 3, "stop_below": 0}
+        return Engine(target, config, drafter=small if kind == "lm" else None)
+
+    return make
+
+
+@pytest.fixture(scope="module")
+def engine(make_engine):
+    return make_engine()
+
+
+@pytest.fixture(scope="module")
+def plain(make_engine):
+    return make_engine("none", max_concurrency=1)

@@ -1,0 +1,92 @@
+"""A wrong drafter still gives right text, so these look at what it offers."""
+
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+from scipy import special
+
+from forest_jax import Engine, SamplingParams, load_model
+from forest_jax.drafters.lm import LMDrafter
+from forest_jax.round import Shape
+from tests.tiny import NaiveModel, random_prompts, token_ids, tokens_per_round
+
+
+def naive_beam(model, text, beam, room):
+    pool, frontier = {}, {(): 0.0}
+    for _ in range(min(beam.depth, room)):
+        level = {}
+        for path, priority in frontier.items():
+            edges = special.log_softmax(beam.sharpness * model.logits([*text, *path]))
+            level |= {(*path, int(token)): priority + edges[token] for token in np.argsort(-edges)[: beam.children]}
+        pool |= level
+        frontier = {path: level[path] for path in sorted(level, key=level.get, reverse=True)[: beam.width]}
+        if np.exp(list(frontier.values())).sum() < beam.stop_below:
+            break
+    return pool
+
+
+@pytest.mark.parametrize("stop_below", [0, 0.6])
+def test_each_pool_equals_a_naive_beam_search(tiny, tiny_drafter, pools_of, stop_below):
+    """In a batch, in reused slots and after every kind of acceptance."""
+    drafter = {"kind": "lm", "model": tiny_drafter, "depth": 5, "width": 3, "children": 2, "stop_below": stop_below}
+    engine = Engine(load_model(tiny), {"drafter": drafter, "engine": {"max_concurrency": 3, "prefill_chunk": 16}})
+    prompts, beam = random_prompts(5), engine._loop.runner.models.drafter.tree.beam
+    pools = pools_of(engine, prompts, SamplingParams(max_tokens=16))
+    for text, pool in pools:
+        limit = next(len(prompt) + 16 for prompt in prompts if list(text[: len(prompt)]) == prompt)
+        assert pool == pytest.approx(naive_beam(NaiveModel(tiny_drafter), text, beam, limit - len(text) - 1), abs=1e-3)
+    assert len(pools) > 15
+
+
+def test_logits_equal_a_fresh_prefill_after_accepted_leaves_and_skipped_rounds(make_engine, tiny_drafter):
+    engine, oracle, random = make_engine(), NaiveModel(tiny_drafter), np.random.default_rng(0)
+    loop, anchor_logits, gaps = engine._loop, jax.jit(LMDrafter.anchor_logits), set()
+    stream = engine.stream(random_prompts(3, longest=9), SamplingParams(max_tokens=85))
+    next(stream)
+    while loop.scheduler.running:
+        for _ in range(random.choice([0, 0, 0, 1, 3, 9])):
+            loop.run(loop.scheduler.decode(0), Shape(3, 3))
+        gaps |= {len(request.tokens) - request.drafted for request in loop.scheduler.running}
+        loop.catch_up()
+        work, runner = loop.scheduler.decode(5), loop.runner
+        logits, _ = anchor_logits(runner.models.drafter.tree, runner.state.drafter, runner.batch(work, 3))
+        for lane, item in enumerate(work):
+            np.testing.assert_allclose(logits[lane], oracle.logits(item.request.tokens), atol=1e-4)
+        loop.run(work, loop.buckets.decode[-1])
+    assert {1, 6} < gaps  # nothing accepted; a leaf at full depth
+    assert max(gaps) > 9
+
+
+def test_drafts_are_the_same_alone_and_in_a_batch(make_engine, pools_of):
+    prompts, params = (
+        [[0, *prompt] for prompt in random_prompts(8, seed=3, longest=12)],
+        [SamplingParams(temperature=1, seed=s) for s in range(8)],
+    )
+    alone = dict(pools_of(make_engine(max_concurrency=1, forest={"budget": 52}), prompts, params))
+    together = dict(
+        pools_of(make_engine(max_concurrency=8, prefill_chunk=96, forest={"budget": 8 * 52}), prompts, params)
+    )
+    assert together.keys() == alone.keys()
+    for text, pool in alone.items():
+        assert together[text] == pytest.approx(pool, abs=1e-3)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class BlindDrafter(LMDrafter):
+    def draft(self, state, batch):
+        greedy = dataclasses.replace(batch.sampling, temperature=0 * batch.sampling.temperature)
+        return super().draft(state, dataclasses.replace(batch, sampling=greedy))
+
+
+def test_shared_noise_commits_more_than_blind_drafting(make_engine, engine):
+    seeing = engine._loop.runner.models.drafter.tree
+    blind = make_engine(
+        BlindDrafter(seeing.decoder, dataclasses.replace(seeing.beam, sharpness=1.0), seeing.vocab_size)
+    )
+    prompts, params = random_prompts(9), SamplingParams(temperature=1, max_tokens=48)
+    with_noise, without = engine.generate(prompts, params), blind.generate(prompts, params)
+    assert token_ids(with_noise) == token_ids(without)
+    assert tokens_per_round(with_noise) > 1.3 * tokens_per_round(without)

@@ -1,0 +1,103 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import stats
+
+from forest_jax import Batch, SamplingParams
+from forest_jax.engine.runner import slot_contents
+from forest_jax.forest.noise import gumbel_noise
+from forest_jax.forest.sampling import NO_TOKEN, choose, penalise, select, truncate
+
+
+def batch_of(params, text=(0,), prompt_length=1):
+    slots = [slot_contents(list(text), prompt_length, each, (seed, 7), 16) for seed, each in enumerate(params)]
+    held, zeros = jax.tree.map(lambda *values: np.stack(values), *slots), np.zeros(len(params), np.int32)
+    return Batch(zeros, held.text, zeros + len(text), held.prompt_length, zeros, zeros, zeros, zeros, held.sampling)
+
+
+def softmax(logits):
+    return np.asarray(jax.nn.softmax(np.asarray(logits)))
+
+
+FILTERS = [
+    {},
+    {"top_k": 1},
+    {"top_k": 40},
+    {"top_k": 5000},
+    {"top_p": 0.9},
+    {"top_p": 1e-6},
+    {"min_p": 0.05},
+    {"top_k": 50, "top_p": 0.8},
+    {"top_k": 300, "top_p": 0.97, "min_p": 0.001, "repetition_penalty": 1.4},
+    {"repetition_penalty": 0.6},
+]
+
+
+@pytest.mark.parametrize("shift", [0, -40], ids=["mixed-signs", "negative"])
+def test_kept_set_and_probabilities_equal_those_of_transformers(shift):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    logits = np.random.default_rng(0).normal(shift, 2, (len(FILTERS), 1000)).astype(np.float32)
+    text, path = logits.argmax(1).tolist(), np.tile([np.argsort(logits[-2])[-2], -1], (len(FILTERS), 1))
+    params = [SamplingParams(temperature=0.7, **options) for options in FILTERS]
+    batch = batch_of(params, text, prompt_length=4)
+    ours = softmax(truncate(penalise(logits, batch, np.arange(len(params)), path), batch.sampling) / 0.7)
+
+    for row, each in enumerate(params):
+        steps = [
+            transformers.RepetitionPenaltyLogitsProcessor(float(each.repetition_penalty)),
+            transformers.TemperatureLogitsWarper(0.7),
+            *([transformers.TopKLogitsWarper(each.top_k)] if each.top_k else []),
+            *([transformers.TopPLogitsWarper(each.top_p)] if each.top_p < 1 else []),
+            transformers.MinPLogitsWarper(each.min_p),
+        ]
+        seen = torch.tensor([[*text, path[row, 0]]])
+        theirs = (
+            transformers.LogitsProcessorList(steps)(seen, torch.tensor(logits[row : row + 1])).softmax(1)[0].numpy()
+        )
+        np.testing.assert_array_equal(ours[row] > 0, theirs > 0)
+        np.testing.assert_allclose(ours[row], theirs, rtol=1e-4)
+
+
+def test_a_node_counts_its_ancestors_but_not_its_siblings_or_the_prompt():
+    batch = batch_of([SamplingParams(presence_penalty=0.5, frequency_penalty=1)], text=[0, 1, 1], prompt_length=1)
+    paths = np.array([[2, 1, 2], [3, -1, -1]])
+    penalised = penalise(np.zeros((2, 5), np.float32), batch, np.zeros(2, int), paths)
+    assert penalised.tolist() == [[0, -3.5, -2.5, 0, 0], [0, -2.5, 0, -1.5, 0]]
+
+
+def test_a_shortlist_gets_the_scores_of_the_whole_vocabulary():
+    batch = batch_of([SamplingParams(temperature=0.8, frequency_penalty=1, repetition_penalty=2)], text=[3, 9, 9])
+    logits, shortlist = np.random.default_rng(0).normal(size=(1, 50)).astype(np.float32), np.array([[9, 44, 3, 5]])
+    rest = (batch, np.zeros(1, int), jnp.array([[5]]))
+    whole = select(lambda scores: scores, logits, *rest)
+    np.testing.assert_allclose(
+        select(lambda s: s, logits[:, shortlist[0]], *rest, shortlist), whole[:, shortlist[0]], 1e-6
+    )
+
+
+def test_a_tiny_temperature_is_greedy_and_bad_logits_give_no_token():
+    logits = np.tile(np.float32([0, 30, 29, -5]), (4, 1))
+    logits[1], logits[2, 3], logits[3, 0] = np.nan, np.nan, np.inf
+    for params in (SamplingParams(), SamplingParams(temperature=1e-37, top_p=0.5, min_p=0.1)):
+        chosen = choose(logits, batch_of([params] * 4), np.arange(4), np.full((4, 1), -1))
+        assert chosen.tolist() == [1, NO_TOKEN, NO_TOKEN, NO_TOKEN]
+
+
+@pytest.mark.parametrize("axis", ["seed", "position", "token"])
+def test_noise_is_gumbel_and_independent_along(axis):
+    count = np.arange(200_000)
+    zeros = np.zeros_like(count)
+    seed = np.stack([count if axis == "seed" else zeros, zeros], 1).astype(np.uint32)
+    token = (count if axis == "token" else zeros)[:, None]
+    noise = np.asarray(gumbel_noise(seed, count if axis == "position" else zeros, token))[:, 0]
+    assert np.isfinite(noise).all()
+    assert stats.kstest(noise, "gumbel_r").pvalue > 1e-3
+    cell = (8 * stats.gumbel_r.cdf(noise)).astype(int).clip(max=7)
+    assert stats.chisquare(np.bincount(8 * cell[::2] + cell[1::2])).pvalue > 1e-3
+
+
+def test_noise_never_changes():
+    """Users keep seeds, and expect their texts from later releases too."""
+    noise = gumbel_noise(np.array([[1, 2]], np.uint32), np.array([3]), np.array([[0, 1, 150_000]]))
+    np.testing.assert_allclose(noise[0], [2.5085035, 0.3967429, 1.6270259], rtol=1e-5)

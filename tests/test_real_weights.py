@@ -1,0 +1,95 @@
+"""SmolLM2 from the Hugging Face Hub, against transformers."""
+
+import functools
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+from forest_jax import Engine, SamplingParams, load_model
+from forest_jax.cli import bench
+from forest_jax.cli.prompts import read_prompts
+from forest_jax.config_file import load_config
+from tests.drafters.test_lm import BlindDrafter
+from tests.tiny import token_ids, tokens_per_round
+
+pytestmark = pytest.mark.real_weights
+
+SMALL, MEDIUM = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
+PROMPTS = [entry.prompt for entry in read_prompts(bench._OWN_PROMPTS)[:7]] + ["What is the capital of France?"]
+GREEDY, SAMPLED = SamplingParams(max_tokens=32), SamplingParams(max_tokens=20, temperature=1)
+load = functools.cache(load_model)
+
+
+def make_engine(kind, concurrency, budget, dtype="float32"):
+    config = {"drafter": {"kind": kind}, "forest": {"budget": budget}}
+    config["engine"] = {"max_concurrency": concurrency, "max_context": 256, "prefill_chunk": 96}
+    return Engine(load(SMALL, dtype), config, drafter=load(SMALL, "bfloat16") if kind == "lm" else None)
+
+
+@pytest.fixture(scope="module")
+def oracle():
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMALL)
+    model = transformers.AutoModelForCausalLM.from_pretrained(SMALL, dtype=torch.float32)
+    answers = []
+    for prompt in PROMPTS:
+        inputs = tokenizer.apply_chat_template(
+            [{"role": "user", "content": prompt}], add_generation_prompt=True, return_tensors="pt"
+        )
+        ids = model.generate(**inputs, do_sample=False, max_new_tokens=32)[0, inputs["input_ids"].shape[1] :].tolist()
+        answers.append(
+            (
+                ids,
+                tokenizer.decode(ids, skip_special_tokens=True),
+                "stop" if ids[-1] == tokenizer.eos_token_id else "length",
+            )
+        )
+    assert {reason for *_, reason in answers} == {"stop", "length"}
+    return answers
+
+
+@pytest.fixture(scope="module")
+def plain_samples():
+    return token_ids(make_engine("none", 1, 0).generate(PROMPTS, SAMPLED))
+
+
+@pytest.mark.parametrize(("concurrency", "budget"), [(1, 11), (8, 40)])
+@pytest.mark.parametrize(("kind", "floor"), [("none", 1), ("retrieval", 1.15), ("lm", 3.5)])
+def test_float32_tokens(oracle, plain_samples, kind, floor, concurrency, budget):
+    engine = make_engine(kind, concurrency, budget)
+    results = engine.generate(PROMPTS, GREEDY)
+    assert [(result.token_ids, result.text, result.finish_reason) for result in results] == oracle
+    assert tokens_per_round(results) >= floor
+    assert token_ids(engine.generate(PROMPTS, SAMPLED)) == plain_samples
+    assert engine.report()["compiles_after_warmup"] == 0
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only the native kernels promise this")
+def test_bfloat16_logits_do_not_depend_on_the_tree():
+    """Many rows could round otherwise than one, and flip a near tie. If they do, this reports the gap."""
+    params = SamplingParams(max_tokens=32, logprobs=2)
+    plain = make_engine("none", 1, 0, "bfloat16").generate(PROMPTS, params)
+    for ours, theirs in zip(make_engine("retrieval", 4, 20, "bfloat16").generate(PROMPTS, params), plain, strict=True):
+        for token, expected, entry in zip(ours.token_ids, theirs.token_ids, theirs.logprobs, strict=True):
+            assert token == expected, f"the two best logits were {entry.top[0][1] - entry.top[1][1]:.2g} apart"
+        np.testing.assert_allclose([e.logprob for e in ours.logprobs], [e.logprob for e in theirs.logprobs], atol=1e-4)
+
+
+def test_shared_noise_beats_blind_drafting():
+    config = {"engine": {"max_context": 256, "prefill_chunk": 96}}
+    seeing = Engine(load(MEDIUM), config | {"drafter": {"kind": "lm"}}, drafter=load(SMALL, "bfloat16"))
+    drafter = seeing._loop.runner.models.drafter.tree
+    blind = Engine(load(MEDIUM), config, drafter=BlindDrafter(drafter.decoder, drafter.beam, drafter.vocab_size))
+    with_noise, without = (engine.generate(PROMPTS, SAMPLED) for engine in (seeing, blind))
+    assert tokens_per_round(with_noise) > max(2.5, 1.1 * tokens_per_round(without))
+
+
+@pytest.mark.parametrize("path", sorted(Path(__file__).parents[1].glob("configs/*.yaml")), ids=lambda path: path.stem)
+def test_every_shipped_config_starts_and_speculates(path):
+    assert load_config(path.stem) == load_config(path)
+    engine = Engine.from_config(path)
+    (result,) = engine.generate([PROMPTS[3]], SamplingParams(max_tokens=40))
+    assert "library" in result.text
+    assert tokens_per_round([result]) > 1.2
