@@ -1,6 +1,7 @@
 """SmolLM2 from the Hugging Face Hub, against transformers."""
 
 import functools
+import re
 from pathlib import Path
 
 import jax
@@ -16,6 +17,7 @@ from tests.tiny import token_ids, tokens_per_round
 
 pytestmark = pytest.mark.real_weights
 
+ROOT = Path(__file__).parents[1]
 SMALL, MEDIUM = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
 PROMPTS = [entry.prompt for entry in read_prompts(bench._OWN_PROMPTS)[:7]] + ["What is the capital of France?"]
 GREEDY, SAMPLED = SamplingParams(max_tokens=32), SamplingParams(max_tokens=20, temperature=1)
@@ -86,10 +88,19 @@ def test_shared_noise_beats_blind_drafting():
     assert tokens_per_round(with_noise) > max(2.5, 1.1 * tokens_per_round(without))
 
 
-@pytest.mark.parametrize("path", sorted(Path(__file__).parents[1].glob("configs/*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.stem)
 def test_every_shipped_config_starts_and_speculates(path):
     assert load_config(path.stem) == load_config(path)
     engine = Engine.from_config(path)
     (result,) = engine.generate([PROMPTS[3]], SamplingParams(max_tokens=40))
     assert "library" in result.text
     assert tokens_per_round([result]) > 1.2
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/library.md"])
+def test_documented_examples_run(page, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    examples = re.findall(r"```python\n(.*?)```", Path(page).read_text(), re.DOTALL)
+    assert examples
+    for example in examples:
+        exec(example, {"__name__": "__main__"})

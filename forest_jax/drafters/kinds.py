@@ -54,8 +54,8 @@ class LMKind(_BeamKind):
     kind: Literal["lm"] = "lm"
     model: str | None = Field(default=None, min_length=1)
     dtype: DType = "auto"
-    sharpness: float = Field(default=1.8, gt=0)
-    stop_below: float = Field(default=0.3, ge=0, le=1)
+    sharpness: float = Field(default=1.1, gt=0)
+    stop_below: float = Field(default=0.4, ge=0, le=1)
 
     def check(self, target: ModelInfo) -> None:
         self._inspect(target)

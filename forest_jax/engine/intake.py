@@ -16,7 +16,6 @@ from forest_jax.models.chat_template import Messages
 from forest_jax.models.model import ModelInfo
 
 Prompt = str | Messages | Sequence[int]
-_PROMPT_TYPES: tuple[type, ...] = (str, list, tuple, range)
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,7 @@ class Intake:
 
     def _encode(self, prompt: Any) -> list[int]:
         parts: Any = prompt.tolist() if hasattr(prompt, "tolist") else prompt
-        if not isinstance(parts, _PROMPT_TYPES):
+        if not isinstance(parts, str | list | tuple | range):
             raise InputError(f"a prompt is text, a list of messages or of token ids, not {type(prompt).__name__}")
         if not isinstance(parts, str) and all(isinstance(part, numbers.Integral) for part in parts):
             return [int(part) for part in parts]

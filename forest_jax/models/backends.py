@@ -112,5 +112,11 @@ def _attention_error(backend: Backend, architecture: Architecture, dtype: jnp.dt
 def _matmul_error(dtype: jnp.dtype) -> float:
     random = np.random.default_rng(0)
     x, weight = random.standard_normal((17, 70), np.float32), random.standard_normal((100, 70)).astype(dtype)
-    multiply = jax.jit(functools.partial(native.matmul, outputs=100, dtype=dtype))
-    return _relative_error(multiply(x, native.pack_weight(weight), np.int32(17)), x @ weight.astype(np.float32).T)
+
+    @jax.jit
+    def gated_projection(x: jax.Array, packed: jax.Array) -> jax.Array:
+        normed, rows = native.rms_norm(x, jnp.ones(70, jnp.float32), 0), jnp.int32(17)
+        return native.swiglu(native.matmul(normed, packed, rows, outputs=100, dtype=dtype), rows)
+
+    gate, up = np.split(x / np.sqrt((x * x).mean(1, keepdims=True)) @ weight.astype(np.float32).T, 2, axis=1)
+    return _relative_error(gated_projection(x, native.pack_weight(weight)), gate / (1 + np.exp(-gate)) * up)

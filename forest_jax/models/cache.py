@@ -4,12 +4,11 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jaxtyping import Array, Bool, Float, Int, Shaped
+from jaxtyping import Array, Bool, Int, Shaped
 
 from forest_jax.forest.packing import Forest
 
-Pending = tuple[Float[Array, "rows kv_width"], ...]  # each layer's rows that are not in the cache
+Pending = tuple[Shaped[Array, "rows kv_width"], ...]  # each layer's rows that are not in the cache
 
 
 @dataclass(frozen=True)
@@ -35,11 +34,5 @@ class KVCache:
         """Write the kept rows at their positions. No other row ever reaches a page."""
         pages, page_size, _ = self.layers[0].shape
         page = jnp.where(keep, page_table[forest.request, forest.position // page_size], pages)
-        return KVCache(
-            tuple(
-                layer.at[page, forest.position % page_size].set(
-                    lax.bitcast_convert_type(rows, layer.dtype), mode="drop"
-                )
-                for layer, rows in zip(self.layers, pending, strict=True)
-            )
-        )
+        offset, pairs = forest.position % page_size, zip(self.layers, pending, strict=True)
+        return KVCache(tuple(layer.at[page, offset].set(rows, mode="drop") for layer, rows in pairs))

@@ -62,23 +62,18 @@ class Attention(nnx.Module):
         x: Float[Array, "rows hidden"],
         rows: _Rows,
         pages: Shaped[Array, "pages page_size kv_width"],
-        earlier: Float[Array, "keys kv_width"] | None,
-    ) -> tuple[Float[Array, "rows hidden"], Float[Array, "keys kv_width"]]:
+        earlier: Shaped[Array, "keys kv_width"] | None,
+    ) -> tuple[Float[Array, "rows hidden"], Shaped[Array, "keys kv_width"]]:
         heads = self.qkv(x, rows.live).reshape(x.shape[0], -1, self.shape.head_dim)
         queries, keys, values = jnp.split(heads, [self.shape.heads, self.shape.heads + self.shape.kv_heads], axis=1)
         if self.query_norm is not None and self.key_norm is not None:
             queries, keys = self.query_norm(queries), self.key_norm(keys)
         pending = interleave_kv(rows.rotate(keys).astype(self.dtype), values.astype(self.dtype))
+        pending = lax.bitcast_convert_type(pending, pages.dtype)
         if earlier is not None:
-            pending = earlier.at[rows.key_rows].set(lax.bitcast_convert_type(pending, earlier.dtype), mode="drop")
-        mixed = tree_attention(
-            rows.rotate(queries).astype(self.dtype),
-            lax.bitcast_convert_type(pending, self.dtype),
-            pages,
-            rows.layout,
-            window=self.window,
-            backend=self.backend,
-        )
+            pending = earlier.at[rows.key_rows].set(pending, mode="drop")
+        queries = rows.rotate(queries).astype(self.dtype)
+        mixed = tree_attention(queries, pending, pages, rows.layout, window=self.window, backend=self.backend)
         return self.output(mixed.reshape(x.shape[0], -1), rows.live), pending
 
 
@@ -97,8 +92,8 @@ class Block(nnx.Module):
         x: Float[Array, "rows hidden"],
         rows: _Rows,
         pages: Shaped[Array, "pages page_size kv_width"],
-        earlier: Float[Array, "keys kv_width"] | None,
-    ) -> tuple[Float[Array, "rows hidden"], Float[Array, "keys kv_width"]]:
+        earlier: Shaped[Array, "keys kv_width"] | None,
+    ) -> tuple[Float[Array, "rows hidden"], Shaped[Array, "keys kv_width"]]:
         attended, pending = self.attention(self.attention_norm(x), rows, pages, earlier)
         x += attended
         return x + self.mlp(self.mlp_norm(x), rows.live), pending

@@ -31,6 +31,11 @@ class Builder:
     dtype: jnp.dtype
     backends: Backends
 
+    @property
+    def is_native(self) -> bool:
+        """Whether the products, and the small steps between them, use the C++ kernels."""
+        return self.backends.matmul == "native"
+
     def vector(self, sizes: dict[str, int]) -> nnx.Param:
         """Norm weights or biases, in float32."""
         return nnx.Param(self.fetch(WeightSpec({name: (size,) for name, size in sizes.items()}, jnp.dtype("float32"))))
@@ -40,7 +45,7 @@ class Linear(nnx.Module):
     """Projections of one input, fused into one product. `outputs` maps their names to their widths."""
 
     def __init__(self, builder: Builder, inputs: int, outputs: dict[str, int], *, bias: bool = False) -> None:
-        self.dtype, self.packed = builder.dtype, builder.backends.matmul == "native"
+        self.dtype, self.packed = builder.dtype, builder.is_native
         self.inputs, self.outputs = inputs, sum(outputs.values())
         tensors: dict[str, tuple[int, ...]] = {f"{name}.weight": (size, inputs) for name, size in outputs.items()}
         self.weight = nnx.Param(builder.fetch(WeightSpec(tensors, self.dtype, self.packed)))
@@ -80,10 +85,12 @@ class RMSNorm(nnx.Module):
     """Root-mean-square normalisation of the last axis."""
 
     def __init__(self, builder: Builder, name: str, size: int, epsilon: float) -> None:
-        self.epsilon = epsilon
+        self.epsilon, self.is_native = epsilon, builder.is_native
         self.weight = builder.vector({f"{name}.weight": size})
 
     def __call__(self, x: Float[Array, "*rows size"]) -> Float[Array, "*rows size"]:
+        if self.is_native:
+            return native.rms_norm(x, self.weight.get_value(), self.epsilon)
         return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.epsilon) * self.weight.get_value()
 
 
@@ -91,9 +98,13 @@ class MLP(nnx.Module):
     """The gated feed-forward network."""
 
     def __init__(self, builder: Builder, name: str, hidden_size: int, size: int, *, bias: bool) -> None:
+        self.is_native = builder.is_native
         self.gate_up = Linear(builder, hidden_size, {f"{name}.gate_proj": size, f"{name}.up_proj": size}, bias=bias)
         self.down = Linear(builder, size, {f"{name}.down_proj": hidden_size}, bias=bias)
 
     def __call__(self, x: Float[Array, "rows hidden"], live_rows: Int[Array, ""]) -> Float[Array, "rows hidden"]:
-        gate, up = jnp.split(self.gate_up(x, live_rows), 2, axis=1)
+        both = self.gate_up(x, live_rows)
+        if self.is_native:
+            return self.down(native.swiglu(both, live_rows), live_rows)
+        gate, up = jnp.split(both, 2, axis=1)
         return self.down(jax.nn.silu(gate) * up, live_rows)

@@ -67,9 +67,21 @@ def matmul(
     return call(x.astype(jnp.float32), packed, live_rows.astype(jnp.int32), format=_format(dtype))
 
 
+def rms_norm(x: Float[Array, "*rows size"], weight: Float[Array, "size"], epsilon: float) -> Float[Array, "*rows size"]:
+    """Root-mean-square normalisation in float32, summed in one order however many rows there are."""
+    call = jax.ffi.ffi_call(target_name("rms_norm"), jax.ShapeDtypeStruct(x.shape, jnp.float32))
+    return call(x, weight, epsilon=np.float32(epsilon))
+
+
+def swiglu(x: Float[Array, "rows 2*size"], live_rows: Int[Array, ""]) -> Float[Array, "rows size"]:
+    """`silu(gate) * up` in float32, for the two halves of each row. Rows from `live_rows` on give zeros."""
+    call = jax.ffi.ffi_call(target_name("swiglu"), jax.ShapeDtypeStruct((x.shape[0], x.shape[1] // 2), jnp.float32))
+    return call(x, live_rows.astype(jnp.int32))
+
+
 def attend(
     queries: Float[Array, "queries heads head_dim"],
-    pending: Float[Array, "keys kv_width"],
+    pending: Shaped[Array, "keys kv_width"],
     pages: Shaped[Array, "pages page_size kv_width"],
     layout: "TreeLayout",
     scale: float,

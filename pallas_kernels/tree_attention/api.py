@@ -20,7 +20,7 @@ _PALLAS_HEAD_SIZES = (64, 128, 256)
 
 def tree_attention(
     queries: Float[Array, "queries heads head_dim"],
-    pending: Float[Array, "keys kv_width"],
+    pending: Shaped[Array, "keys kv_width"],
     pages: Shaped[Array, "pages page_size kv_width"],
     layout: TreeLayout,
     *,
@@ -33,8 +33,8 @@ def tree_attention(
     Args:
         queries: packed by request. Rows that belong to no request, or that see no key, give zeros.
         pending: keys and values that are in no page, from `interleave_kv`, in the queries' dtype.
-        pages: committed rows in the same form. Values must be finite even where no query sees them. A 16-bit
-            cache may be given as its `uint16` bits, which XLA's CPU back end updates far faster.
+        pages: committed rows in the same form. Values must be finite even where no query sees them. 16-bit pages
+            and pending rows may be given as their `uint16` bits, which XLA's CPU back end updates far faster.
         layout: who sees whom.
         scale: multiplies the scores; `head_dim ** -0.5` by default.
         window: hides the keys that are this many positions from the query, or more.
@@ -47,8 +47,8 @@ def tree_attention(
     kv_heads, rest = divmod(pending.shape[1], 2 * head_dim)
     if rest or not kv_heads or heads % kv_heads or pages.shape[2] != pending.shape[1]:
         raise ValueError(f"queries {queries.shape}, pending {pending.shape} and pages {pages.shape} disagree on heads")
-    holds_bits = pages.dtype == jnp.uint16 and queries.dtype.itemsize == 2
-    if pending.dtype != queries.dtype or not (pages.dtype == queries.dtype or holds_bits):
+    allowed = [queries.dtype, *[jnp.dtype("uint16")] * (queries.dtype.itemsize == 2)]
+    if pending.dtype not in allowed or pages.dtype not in allowed:
         raise ValueError(f"queries {queries.dtype}, pending {pending.dtype} and pages {pages.dtype} differ in dtype")
     if (layout.query_label.shape[0], layout.key_start.shape[0]) != (queries.shape[0], pending.shape[0]):
         raise ValueError(f"the layout does not describe {queries.shape[0]} queries and {pending.shape[0]} keys")
@@ -57,7 +57,7 @@ def tree_attention(
     if reason := unsupported(backend, head_dim, pages.shape[1], queries.dtype):
         raise ValueError(reason)
     if backend not in ("reference", "native"):
-        pages = lax.bitcast_convert_type(pages, queries.dtype)
+        pending, pages = (lax.bitcast_convert_type(rows, queries.dtype) for rows in (pending, pages))
     return _implementation(backend)(queries, pending, pages, layout, head_dim**-0.5 if scale is None else scale, window)
 
 

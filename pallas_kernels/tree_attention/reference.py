@@ -14,7 +14,7 @@ _Softmax = tuple[Array, Array, Array]  # running maximum, denominator and numera
 
 def attend(
     queries: Float[Array, "queries heads head_dim"],
-    pending: Float[Array, "keys kv_width"],
+    pending: Shaped[Array, "keys kv_width"],
     pages: Shaped[Array, "pages page_size kv_width"],
     layout: TreeLayout,
     scale: float,
@@ -39,7 +39,7 @@ def attend(
         held = jnp.minimum(token, jnp.maximum(context - 1, 0))
         block = pages[layout.page_table[tiles.request[:, None], held // page_size], held % page_size]
         visible = (token < context)[:, None] & in_window(token)
-        return _accumulate(state, tiled, lax.bitcast_convert_type(block, pending.dtype), visible, scale)
+        return _accumulate(state, tiled, block, visible, scale)
 
     pending_per_step = min(_KEYS_PER_STEP, -(-pending.shape[0] // layout.context_length.shape[0]))
 
@@ -62,11 +62,12 @@ def attend(
 def _accumulate(
     state: _Softmax,
     queries: Float[Array, "tiles tile_size kv_heads group head_dim"],
-    block: Float[Array, "tiles block kv_width"],
+    block: Shaped[Array, "tiles block kv_width"],
     visible: Bool[Array, "tiles #tile_size block"],
     scale: float,
 ) -> _Softmax:
     maximum, denominator, numerator = state
+    block = lax.bitcast_convert_type(block, queries.dtype)
     keys, values = jnp.split(block.reshape(*block.shape[:2], queries.shape[2], -1), 2, axis=-1)
     visible = visible[:, :, None, None]
     scores = jnp.where(visible, _product("tqhgd,tkhd->tqhgk", queries, keys) * scale, MASKED)

@@ -106,10 +106,10 @@ def test_a_fault_reaches_only_the_rows_that_see_it(attend):
     np.testing.assert_array_equal(output[~sees], clean[~sees])
 
 
-def test_pages_given_as_bits(attend):
+def test_keys_given_as_bits(attend):
     (queries, pending, pages, layout), _ = random_case(3, sizes=[3], contexts=[20], **SMALL | {"dtype": jnp.bfloat16})
     np.testing.assert_array_equal(
-        attend(queries, pending, pages.view(np.uint16), layout), attend(queries, pending, pages, layout)
+        attend(queries, pending.view(np.uint16), pages.view(np.uint16), layout), attend(queries, pending, pages, layout)
     )
 
 

@@ -1,6 +1,7 @@
 // The XLA FFI handlers: they check what the kernels trust, and pick the number format.
 #include "attention.h"
 #include "matmul.h"
+#include "rowwise.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace forest {
@@ -16,14 +17,32 @@ void WithFormat(int32_t format, const Body& body) {
   WithConstant<3>(format + 1, [&](auto number) { body(std::integral_constant<Format, Format(number() - 1)>()); });
 }
 
+// Clears the rows that a kernel skips, and returns the number of the others.
+int64_t ZeroPadding(S32 live_rows, F32 y) {
+  const int64_t live = std::clamp<int64_t>(*live_rows.typed_data(), 0, y.dimensions()[0]);
+  std::fill(y.typed_data() + live * y.dimensions()[1], y.typed_data() + y.element_count(), 0.f);
+  return live;
+}
+
+ffi::Error RmsNormHandler(F32 x, F32 weight, ffi::Result<F32> y, float epsilon) {
+  const int64_t width = weight.element_count();
+  if (x.dimensions().back() != width) return ffi::Error::InvalidArgument("rms_norm: the weight has another width");
+  RmsNorm(x.typed_data(), weight.typed_data(), epsilon, x.element_count() / width, width, y->typed_data());
+  return ffi::Error::Success();
+}
+
+ffi::Error SwiGluHandler(F32 x, S32 live_rows, ffi::Result<F32> y) {
+  SwiGlu(x.typed_data(), ZeroPadding(live_rows, *y), y->dimensions()[1], y->typed_data());
+  return ffi::Error::Success();
+}
+
 ffi::Error MatmulHandler(F32 x, Any weights, S32 live_rows, ffi::Result<F32> y, int32_t format) {
-  const int64_t rows = x.dimensions()[0], inputs = x.dimensions()[1], outputs = y->dimensions()[1];
+  const int64_t inputs = x.dimensions()[1], outputs = y->dimensions()[1];
   const int64_t stored = RoundUp(outputs, kPanel) * RoundUp(inputs, format == kBFloat16 ? 2 : 1);
   if (weights.size_bytes() != stored * (format == kFloat32 ? 4 : 2)) {
     return ffi::Error::InvalidArgument("matmul: the packed weights do not have this shape and dtype");
   }
-  const int64_t live = std::clamp<int64_t>(*live_rows.typed_data(), 0, rows);
-  std::fill(y->typed_data() + live * outputs, y->typed_data() + rows * outputs, 0.f);
+  const int64_t live = ZeroPadding(live_rows, *y);
   const MatmulArgs args{x.typed_data(), weights.untyped_data(), y->typed_data(), live, inputs, outputs};
   if (live > 0) WithFormat(format, [&](auto f) { Matmul<f()>(args).Run(); });
   return ffi::Error::Success();
@@ -68,6 +87,11 @@ ffi::Error AttentionHandler(Any queries, Any pending, Any pages, S32 page_table,
 }  // namespace
 
 #pragma GCC visibility push(default)
+XLA_FFI_DEFINE_HANDLER_SYMBOL(forest_rms_norm, RmsNormHandler,
+                              ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Ret<F32>().Attr<float>("epsilon"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(forest_swiglu, SwiGluHandler, ffi::Ffi::Bind().Arg<F32>().Arg<S32>().Ret<F32>());
+
 XLA_FFI_DEFINE_HANDLER_SYMBOL(forest_matmul, MatmulHandler,
                               ffi::Ffi::Bind().Arg<F32>().Arg<Any>().Arg<S32>().Ret<F32>().Attr<int32_t>("format"));
 

@@ -30,13 +30,10 @@ class Matmul {
   void Run() {
     static thread_local Scratch scratch;
     x_ = scratch.Reserve<Input>(args_.rows * stride_);
-    ThreadPool& pool = ThreadPool::Get();
-    const int parts = args_.rows * args_.inputs > kSharedRounding ? pool.size() : 1;
-    pool.Run(parts, [&](int part) {
-      for (int64_t row = args_.rows * part / parts; row < args_.rows * (part + 1) / parts; ++row) RoundInput(row);
-    });
+    ForEachRow(args_.rows, args_.inputs, [&](int64_t row) { RoundInput(row); });
 
     // Runs of panels shrink towards the end: long streams first, then small change to even out the threads.
+    ThreadPool& pool = ThreadPool::Get();
     const int64_t panels = CeilDiv(args_.outputs, kPanel);
     std::vector<int64_t> bounds = {0};
     while (bounds.back() < panels) bounds.push_back(bounds.back() + CeilDiv(panels - bounds.back(), 2 * pool.size()));
@@ -58,7 +55,6 @@ class Matmul {
   static constexpr int kStepBytes = kPanel * kPair * sizeof(Weight);
   static constexpr int64_t kSlabSteps = 8192 / kStepBytes;
   static constexpr int kPrefetchBytes = 12288;
-  static constexpr int64_t kSharedRounding = 1 << 16;  // inputs from which all threads help to round them
 
   void RoundInput(int64_t row) {
     const float* from = args_.x + row * args_.inputs;

@@ -96,6 +96,16 @@ class ThreadPool {
   std::atomic<int> unclaimed_{0}, unfinished_{0}, sleepers_{0};
 };
 
+// Calls body(row) for each row, on all threads if the rows are worth sharing out.
+template <typename Body>
+void ForEachRow(int64_t rows, int64_t width, const Body& body) {
+  ThreadPool& pool = ThreadPool::Get();
+  const int parts = rows * width > (1 << 15) ? pool.size() : 1;
+  pool.Run(parts, [&](int part) {
+    for (int64_t row = rows * part / parts; row < rows * (part + 1) / parts; ++row) body(row);
+  });
+}
+
 // Aligned memory that a thread keeps from call to call.
 class Scratch {
  public:

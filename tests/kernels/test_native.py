@@ -55,6 +55,18 @@ def test_float16_conversions_agree_with_numpy_on_every_value_and_tie(multiply):
     np.testing.assert_array_equal(multiply(x[:, None], np.ones((1, 1), np.float16))[:, 0], expected)
 
 
+@pytest.mark.usefixtures("multiply")
+@pytest.mark.parametrize("shape", [(1, 6), (40, 2002)])
+def test_the_steps_between_the_products(shape):
+    x = np.random.default_rng(3).normal(0, 30, shape).astype(np.float32)
+    weight, exact = np.linspace(-1, 2, shape[1], dtype=np.float32), x.astype(np.float64)
+    normed = exact / np.sqrt((exact**2).mean(1, keepdims=True) + 9) * weight
+    np.testing.assert_allclose(native.rms_norm(x, weight, 9), normed, rtol=1e-5)
+    gate, up = np.split(exact, 2, axis=1)
+    gated = gate / (1 + np.exp(-gate)) * up * (np.arange(shape[0]) < 37)[:, None]
+    np.testing.assert_allclose(native.swiglu(x, np.int32(37)), gated, rtol=1e-5, atol=1e-30)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_rows_can_be_read_back(dtype):
     weight = np.random.default_rng(2).standard_normal((45, 7)).astype(dtype)

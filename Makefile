@@ -1,0 +1,56 @@
+# Each target makes the virtual environment that it needs, from the versions in requirements/.
+PYTHON ?= python3
+CONFIG ?= configs/quickstart.yaml
+WORKERS ?= 2
+# The pip extra for this machine's accelerator: cuda, cuda12, tpu or none.
+EXTRA ?= $(shell sh scripts/detect_extra.sh)
+
+# libtpu asks a cloud metadata server when it loads. These settings stop that, and where the system allows it
+# the process also gets no network.
+OFFLINE = JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 TPU_WORKER_HOSTNAMES=localhost TPU_LOG_DIR=disabled \
+	TPU_ACCELERATOR_TYPE=v5litepod-4 ALLOW_MULTIPLE_LIBTPU_LOAD=1 \
+	$(shell for flags in -n -rn; do unshare $$flags true 2>/dev/null && echo unshare $$flags && break; done)
+
+.PHONY: run bench test lint test-accelerators lock
+
+run: .venv/ready-$(EXTRA)
+	.venv/bin/python scripts/decode.py --config $(CONFIG) $(ARGS)
+
+bench: .venv/ready-$(EXTRA)
+	.venv/bin/python scripts/bench.py --config $(CONFIG) $(ARGS)
+
+test: .venv-dev/ready
+	.venv-dev/bin/pytest -q -n $(WORKERS) --dist loadfile --ignore tests/accelerators $(ARGS)
+
+lint: .venv-dev/ready
+	.venv-dev/bin/ruff check .
+	.venv-dev/bin/ruff format --check .
+	.venv-dev/bin/mypy
+
+# Compiles for TPUs and GPUs without one, and runs the tests that need no download, on the newest JAX.
+test-accelerators: .venv-newest/ready
+	$(OFFLINE) .venv-newest/bin/pytest -q -n $(WORKERS) -m "not real_weights" $(ARGS)
+
+# Arguments: the Python, the lock file, the extras.
+define install
+	@$(1) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "forest-jax needs Python 3.11 or newer; set PYTHON")'
+	$(1) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --constraint $(2) --editable '.$(3)'
+	touch $@
+endef
+
+.venv/ready-%: pyproject.toml requirements/run.lock
+	$(call install,$(PYTHON),requirements/run.lock,$(if $(filter none,$*),,[$*]))
+
+.venv-dev/ready: pyproject.toml requirements/dev.lock
+	$(call install,$(PYTHON),requirements/dev.lock,[dev])
+
+NEWEST_EXTRAS = [test,tpu,cuda]
+.venv-newest/ready: pyproject.toml requirements/run.lock
+	$(call install,"$$(sh scripts/find_python312.sh)",requirements/run.lock,$(NEWEST_EXTRAS))
+
+# Needs uv. There are two files because PyTorch and JAX ask for different CUDA libraries.
+LOCK = uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate --upgrade pyproject.toml
+lock:
+	$(LOCK) --extra test --extra cuda --extra cuda12 --extra tpu --output-file requirements/run.lock
+	$(LOCK) --extra dev --output-file requirements/dev.lock
