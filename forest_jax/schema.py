@@ -40,7 +40,7 @@ def parse(section: type[AnySection], given: Any, where: str = "") -> AnySection:
         return section.model_validate(given)
     except pydantic.ValidationError as error:
         first = error.errors()[0]
-        path = [str(part) for part in first["loc"] if not str(part).startswith("<")]  # "<" marks a union's branch
+        path = [str(part) for part in first["loc"]]
         if first["type"] == "refusal":
             path, problem = [*path, first["ctx"]["key"]], first["ctx"]["problem"]
         elif first["type"] == "missing":

@@ -64,7 +64,8 @@ def time_attention(requests: int, rows: int, context: int) -> None:
     )
     bandwidth = caches[0].nbytes / kernel / 1e9
     print(
-        f"{requests} x {rows} rows, context {context}: {kernel * 1e6:.0f} us, {bandwidth:.0f} GB/s; XLA {xla * 1e6:.0f} us"
+        f"{requests} x {rows} rows, context {context}: {kernel * 1e6:.0f} us, {bandwidth:.0f} GB/s",
+        f"(XLA: {xla * 1e6:.0f} us)",
     )
 
 

@@ -47,7 +47,7 @@ class ProgressDisplay:
             refresh_per_second=2,
         )
         self._task: tuple[str, rich.progress.TaskID] | None = None
-        self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
+        self._last_line = ("", 0.0)  # its task and time
 
     def __enter__(self) -> "ProgressDisplay":
         return self
@@ -59,9 +59,10 @@ class ProgressDisplay:
 
     def __call__(self, task: str, done: int, total: int) -> None:
         if not console.is_terminal:
-            if done < total and time.monotonic() >= self._next_line:
-                say(f"{task}: {done}/{total}")
-                self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
+            said, at = self._last_line
+            if done < total and (task != said or time.monotonic() - at > _SECONDS_BETWEEN_LINES):
+                say(f"{task}: {done}/{total}" if task == said else f"{task}...")
+                self._last_line = task, time.monotonic()
             return
         if self._task is None or self._task[0] != task:
             self._clear()

@@ -17,7 +17,7 @@ from forest_jax.schema import Section, refusal
 
 class _Kind(Section):
     def check(self, target: ModelInfo) -> None:
-        """Refuse a drafter that cannot serve the target, before any weight is downloaded."""
+        """Refuse a drafter that cannot serve the target, before the target is loaded."""
 
     def load(self, target: Model, loader: Loader) -> Model | None:
         """Its weights, if it has any."""
@@ -58,7 +58,7 @@ class LMKind(_BeamKind):
     stop_below: float = Field(default=0.4, ge=0, le=1)
 
     def check(self, target: ModelInfo) -> None:
-        self._inspect(target)
+        self._inspect(target).open_weights()
 
     def load(self, target: Model, loader: Loader) -> Model:
         dtype: Any = target.decoder.dtype.name if self.dtype == "auto" else self.dtype

@@ -1,4 +1,4 @@
-"""Request Forest's growth (Liu et al.): all requests' candidates compete for one budget."""
+"""The growth of Request Forest: all requests' candidates compete for one budget."""
 
 import functools
 from dataclasses import dataclass, field

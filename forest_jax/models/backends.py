@@ -30,6 +30,25 @@ class Backends:
     matmul: MatmulBackend
 
 
+def check_forced(
+    architecture: Architecture,
+    dtype: jnp.dtype,
+    device: jax.Device,
+    page_size: int,
+    attention: Backend | Literal["auto"],
+    matmul: MatmulBackend | Literal["auto"],
+) -> None:
+    """Refuse a kernel that was asked for by name and cannot run."""
+    for key, backend in (("attention", attention), ("matmul", matmul)):
+        needed = {"native": "cpu", "tpu": "tpu", "gpu": "gpu"}.get(backend, device.platform)
+        if needed != device.platform:
+            raise InputError(f"engine.{key}={backend} needs a {needed} device, but JAX runs on {device.platform}")
+        if backend == "native" and (reason := _build_failure()):
+            raise InputError(f"engine.{key}=native: {reason}")
+    if attention != "auto" and (reason := unsupported(attention, architecture.head_dim, page_size, dtype)):
+        raise InputError(f"engine.attention={attention}: {reason}")
+
+
 def select_backends(
     architecture: Architecture,
     dtype: jnp.dtype,
@@ -38,13 +57,7 @@ def select_backends(
     attention: Backend | Literal["auto"] = "auto",
     matmul: MatmulBackend | Literal["auto"] = "auto",
 ) -> Backends:
-    """An automatic pick that fails gives way to XLA with a warning. A forced one is refused."""
-    for key, backend in (("attention", attention), ("matmul", matmul)):
-        needed = {"native": "cpu", "tpu": "tpu", "gpu": "gpu"}.get(backend, device.platform)
-        if needed != device.platform:
-            raise InputError(f"engine.{key}={backend} needs a {needed} device, but JAX runs on {device.platform}")
-        if backend == "native" and (reason := _build_failure()):
-            raise InputError(f"engine.{key}=native: {reason}")
+    """Resolve `auto`. A pick that fails its trial gives way to XLA, with a warning."""
     if device.platform == "cpu" and "auto" in (attention, matmul) and (reason := _build_failure()):
         _warn_once(f"{reason}; using XLA's slower CPU kernels")
         attention = "reference" if attention == "auto" else attention
@@ -54,8 +67,6 @@ def select_backends(
         pick = preferred_backend(device)
         trial = functools.partial(_attention_error, pick, architecture, dtype, page_size)
         attention = pick if pick == "reference" or _passes(f"{pick} attention", trial, device) else "reference"
-    elif reason := unsupported(attention, architecture.head_dim, page_size, dtype):
-        raise InputError(f"engine.attention={attention}: {reason}")
     if matmul == "auto":
         usable = device.platform == "cpu" and _passes("native matmul", lambda: _matmul_error(dtype), device)
         matmul = "native" if usable else "xla"

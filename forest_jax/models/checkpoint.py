@@ -37,15 +37,31 @@ def abstract_decoder(architecture: Architecture, dtype: jnp.dtype, backends: Bac
     return jax.eval_shape(lambda: Decoder(Builder(zeros, dtype, backends), architecture))
 
 
-def load_decoder(
-    folder: Path,
-    architecture: Architecture,
-    dtype: jnp.dtype,
-    backends: Backends,
-    device: jax.Device,
-    on_progress: Callable[[int, int], None] = lambda done, total: None,
-) -> Decoder:
-    """Put a checkpoint's weights on a device, in the form that the back ends want."""
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    """Files whose tensors are all there, and all as the architecture implies."""
+
+    architecture: Architecture
+    stored: dict[str, _Stored]
+
+    def load(
+        self, dtype: jnp.dtype, backends: Backends, device: jax.Device, on_progress: Callable[[int, int], None]
+    ) -> Decoder:
+        """Put the weights on a device, in the form that the back ends want."""
+        loaded: list[str] = []
+
+        def fetch(spec: WeightSpec) -> jax.Array:
+            parts = [_read(self.stored, name).astype(spec.dtype, copy=False) for name in spec.tensors]
+            weight = parts[0] if len(parts) == 1 else np.concatenate(parts)
+            loaded.extend(spec.tensors)
+            on_progress(len(loaded), len(self.stored))
+            return jax.device_put(native.pack_weight(weight) if spec.packed else weight, device).block_until_ready()
+
+        return Decoder(Builder(fetch, dtype, backends), self.architecture)
+
+
+def open_checkpoint(folder: Path, architecture: Architecture) -> Checkpoint:
+    """Check the files' headers against the architecture."""
     stored = _list_tensors(folder)
     if architecture.tied_head and {_HEAD, _EMBEDDING} <= stored.keys():
         # Like transformers, trust a head that differs from the embedding over the config.
@@ -53,27 +69,18 @@ def load_decoder(
             del stored[_HEAD]
         else:
             architecture = dataclasses.replace(architecture, tied_head=False)
-    _check(folder, stored, _expected_tensors(architecture, dtype, backends))
-    loaded: list[str] = []
-
-    def fetch(spec: WeightSpec) -> jax.Array:
-        parts = [_read(stored, name).astype(spec.dtype, copy=False) for name in spec.tensors]
-        weight = parts[0] if len(parts) == 1 else np.concatenate(parts)
-        loaded.extend(spec.tensors)
-        on_progress(len(loaded), len(stored))
-        return jax.device_put(native.pack_weight(weight) if spec.packed else weight, device).block_until_ready()
-
-    return Decoder(Builder(fetch, dtype, backends), architecture)
+    _check(folder, stored, _expected_tensors(architecture))
+    return Checkpoint(architecture, stored)
 
 
-def _expected_tensors(architecture: Architecture, dtype: jnp.dtype, backends: Backends) -> dict[str, tuple[int, ...]]:
+def _expected_tensors(architecture: Architecture) -> dict[str, tuple[int, ...]]:
     expected: dict[str, tuple[int, ...]] = {}
 
     def record(spec: WeightSpec) -> jax.Array:
         expected.update(spec.tensors)
         return np.zeros(0)  # type: ignore[return-value]
 
-    Decoder(Builder(record, dtype, backends), architecture)
+    Decoder(Builder(record, jnp.dtype("float32"), Backends("reference", "xla")), architecture)
     return expected
 
 

@@ -1,5 +1,6 @@
 """A checkpoint in memory: decoder, tokenizer and stop tokens."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,8 +10,8 @@ import jax
 import jax.numpy as jnp
 
 from forest_jax.models.architecture import Architecture, parse_architecture
-from forest_jax.models.backends import MatmulBackend, select_backends
-from forest_jax.models.checkpoint import load_decoder
+from forest_jax.models.backends import MatmulBackend, check_forced, select_backends
+from forest_jax.models.checkpoint import Checkpoint, open_checkpoint
 from forest_jax.models.decoder import Decoder
 from forest_jax.models.hub import locate, read_json
 from forest_jax.models.tokenizer import Tokenizer
@@ -42,6 +43,10 @@ class ModelInfo:
             self.architecture.vocab_size, self.tokenizer.size if self.tokenizer else self.architecture.vocab_size
         )
 
+    def open_weights(self) -> Checkpoint:
+        """Download the weights if need be, and check their names and shapes."""
+        return open_checkpoint(locate(self.name, weights=True), self.architecture)
+
 
 @dataclass(frozen=True)
 class Model:
@@ -62,19 +67,15 @@ class Loader:
     progress: Progress = no_progress
 
     def load(self, info: ModelInfo, dtype: DType) -> Model:
-        """Download the weights if need be, and put them on the device."""
+        """Put a model on the device. Whatever can be refused is refused before the slow steps."""
         resolved = jnp.dtype(self._automatic_dtype(info.architecture) if dtype == "auto" else dtype)
+        checkpoint, choice = info.open_weights(), (self.device, self.page_size, self.attention, self.matmul)
+        check_forced(info.architecture, resolved, *choice)
         self.progress("Preparing kernels", 0, 1)
-        backends = select_backends(
-            info.architecture, resolved, self.device, self.page_size, self.attention, self.matmul
-        )
+        backends = select_backends(info.architecture, resolved, *choice)
         self.progress("Preparing kernels", 1, 1)
-
-        def report(done: int, total: int) -> None:
-            self.progress(f"Loading {info.name}", done, total)
-
-        folder = locate(info.name, weights=True)
-        return Model(info, load_decoder(folder, info.architecture, resolved, backends, self.device, report))
+        report = functools.partial(self.progress, f"Loading {info.name}")
+        return Model(info, checkpoint.load(resolved, backends, self.device, report))
 
     def _automatic_dtype(self, architecture: Architecture) -> str:
         """The checkpoint's own dtype, unless the device lacks it."""

@@ -74,7 +74,7 @@ def test_text_streams_to_standard_output_in_order(config, capsys, naive):
     tokenizer, printed = byte_tokenizer(), capsys.readouterr()
     texts = [tokenizer.decode(naive.greedy(tokenizer.encode(f"<user>{p}>").ids, 8)) for p in ("[bold]a", "b")]
     assert printed.out == f"--- 0 ---\n{texts[0]}\n--- 1 ---\n{texts[1]}\n"
-    assert "16 tokens in" in printed.err
+    assert all(part in printed.err for part in ("Loading", "Compiling", "16 tokens in"))
 
 
 def test_control_characters_cannot_command_a_terminal():
@@ -109,6 +109,7 @@ def assert_refused(capsys, arguments, cause):
         ("mesh.tensor=2", "mesh.tensor: this version runs on one device"),
         ("engine.pages=1", "engine.pages=1 cannot hold engine.max_context=96"),
         ("engine.attention=fast", "engine.attention"),
+        ("engine.attention=gpu_interpret", "needs a head size"),
         ("version=2", "version"),
         ("budget", "key.path=value"),
         ("--promt=x", "unrecognized arguments"),
@@ -167,4 +168,5 @@ def test_a_drafter_with_another_tokenizer(config, tmp_path, capsys):
 
 def test_a_template_cannot_leave_its_sandbox(config, tmp_path, capsys):
     (tmp_path / "target/chat_template.jinja").write_text("{{ messages.__class__.__mro__ }}")
-    assert_refused(capsys, ["--config", config, "--prompt", "a", "drafter.kind=none"], "unsafe")
+    assert main(["decode", "--config", config, "--prompt", "a", "drafter.kind=none"]) == 2
+    assert "is unsafe" in capsys.readouterr().err.splitlines()[-1]

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from forest_jax import Engine, InputError, SamplingParams, load_model
+from forest_jax.engine import devices
 from forest_jax.engine.compilation import CompileCounter
 from forest_jax.engine.devices import installed_accelerator
 from forest_jax.engine.trial import run_trial
@@ -171,3 +172,14 @@ def test_accelerators_are_told_from_other_devices(tmp_path):
     (tmp_path / "dev").mkdir()
     (tmp_path / "dev/nvidia3").touch()
     assert installed_accelerator(tmp_path) == "cuda"
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the accelerator is in use")
+def test_an_unused_accelerator_gets_a_warning(tiny, monkeypatch, caplog):
+    monkeypatch.setattr(devices, "installed_accelerator", lambda: "tpu")
+    monkeypatch.delenv("JAX_PLATFORMS", raising=False)
+    devices._warn_of_unused_accelerator.cache_clear()
+    load_model(tiny)
+    assert caplog.messages == [
+        "this machine has a TPU, but JAX runs on the CPU: install forest-jax with the extra [tpu]"
+    ]
