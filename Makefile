@@ -20,7 +20,7 @@ bench: .venv/ready-$(EXTRA)
 	.venv/bin/python scripts/bench.py --config $(CONFIG) $(ARGS)
 
 test: .venv-dev/ready
-	.venv-dev/bin/pytest -q -n $(WORKERS) --dist loadfile --ignore tests/accelerators $(ARGS)
+	.venv-dev/bin/pytest -q -n $(WORKERS) --dist worksteal --ignore tests/accelerators $(ARGS)
 
 lint: .venv-dev/ready
 	.venv-dev/bin/ruff check .
@@ -29,7 +29,7 @@ lint: .venv-dev/ready
 
 # Compiles for TPUs and GPUs without one, and runs the tests that need no download, on the newest JAX.
 test-accelerators: .venv-newest/ready
-	$(OFFLINE) .venv-newest/bin/pytest -q -n $(WORKERS) -m "not real_weights" $(ARGS)
+	$(OFFLINE) .venv-newest/bin/pytest -q -n $(WORKERS) --dist worksteal -m "not real_weights" $(ARGS)
 
 # Arguments: the Python, the lock file, the extras.
 define install

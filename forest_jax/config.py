@@ -12,9 +12,9 @@ from forest_jax.schema import Section
 from pallas_kernels.tree_attention.api import Backend
 
 _INT32_MAX = 2**31 - 1
-_Size = Annotated[int, Field(ge=1, le=_INT32_MAX)]
 # A size that follows the device or the model when it is `auto`.
-_AutoSize = Annotated[_Size | None, BeforeValidator(lambda value: None if value == "auto" else value)]
+_AUTO = BeforeValidator(lambda value: None if value == "auto" else value)
+_AutoSize = Annotated[Annotated[int, Field(ge=1, le=_INT32_MAX)] | None, _AUTO]
 
 
 class SamplingParams(Section):
@@ -83,9 +83,9 @@ class EngineConfig(Section):
 
     max_concurrency: int = Field(default=1, ge=1, le=4096)
     max_context: _AutoSize = None
-    page_size: _Size = 64
+    page_size: int = Field(default=64, ge=1, le=4096)
     pages: _AutoSize = None
-    prefill_chunk: _AutoSize = None
+    prefill_chunk: Annotated[Annotated[int, Field(ge=1, le=65536)] | None, _AUTO] = None
     attention: Literal["auto", Backend] = "auto"
     matmul: Literal["auto", MatmulBackend] = "auto"
     compilation_cache: bool = True

@@ -75,7 +75,7 @@ def _read(path: Path) -> dict[str, Any]:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{path}{line}: {error.problem}") from None
-    except (yaml.YAMLError, RecursionError) as error:
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise InputError(f"{path}: {first_line(error)}") from None
     if not isinstance(settings, dict):
         raise InputError(f"{path} must hold a mapping of sections, such as 'target: {{model: ...}}'")
@@ -91,9 +91,9 @@ def _parse_override(override: str) -> tuple[str, Any]:
     key, equals, text = override.partition("=")
     if not equals or not key:
         raise InputError(f"{override!r} is not of the form key.path=value")
-    if key in _TEXT_KEYS and not text.startswith(("[", '"', "'")):
+    if key in _TEXT_KEYS and text != "null" and not text.startswith(("[", '"', "'")):
         return key, text  # YAML would read "###" as a comment and "Q:" as a mapping
     try:
         return key, yaml.load(text, _Loader)
-    except yaml.YAMLError:
+    except (yaml.YAMLError, ValueError, RecursionError):
         raise InputError(f"{key}: {text!r} is not a YAML value") from None

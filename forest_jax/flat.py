@@ -12,18 +12,20 @@ class Flat(Generic[Tree]):
     """Flattens a tree once. Walking a model's modules at every call would cost milliseconds a round."""
 
     def __init__(self, tree: Tree) -> None:
-        self._leaves, self._structure = jax.tree.flatten(tree)
+        self._leaves, structure = jax.tree.flatten(tree)
+        # The structures of two dataclasses with the same fields compare equal. Only their hashes differ.
+        self._static = (hash(structure), structure)
 
     @property
     def tree(self) -> Tree:
         """The tree, rebuilt."""
-        return jax.tree.unflatten(self._structure, self._leaves)
+        return jax.tree.unflatten(self._static[1], self._leaves)
 
     def tree_flatten(self) -> tuple[list[Any], Any]:
-        return self._leaves, self._structure
+        return self._leaves, self._static
 
     @classmethod
-    def tree_unflatten(cls, structure: Any, leaves: list[Any]) -> "Flat[Tree]":
+    def tree_unflatten(cls, static: Any, leaves: list[Any]) -> "Flat[Tree]":
         flat = cls.__new__(cls)
-        flat._leaves, flat._structure = list(leaves), structure
+        flat._leaves, flat._static = list(leaves), static
         return flat

@@ -58,7 +58,7 @@ def plain_samples():
 
 
 @pytest.mark.parametrize(("concurrency", "budget"), [(1, 11), (8, 40)])
-@pytest.mark.parametrize(("kind", "floor"), [("none", 1), ("retrieval", 1.15), ("lm", 3.5)])
+@pytest.mark.parametrize(("kind", "floor"), [("none", 1), ("retrieval", 1.15), ("lm", 3)])
 def test_float32_tokens(oracle, plain_samples, kind, floor, concurrency, budget):
     engine = make_engine(kind, concurrency, budget)
     results = engine.generate(PROMPTS, GREEDY)

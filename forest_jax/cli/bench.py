@@ -71,11 +71,12 @@ def run(arguments: argparse.Namespace) -> int:
     config = load_config(arguments.config, arguments.overrides)
     files = {path: read_prompts(path) for path in arguments.prompts or [_OWN_PROMPTS]}
     concurrencies = arguments.concurrency or [config.engine.max_concurrency]
-    picture = arguments.plot or arguments.output.with_suffix(".png")
+    picture = arguments.plot or arguments.output.parent / f"{arguments.output.stem}.png"
     _check(arguments.arms, config, files, max(concurrencies), picture)
     check_writable({"--output": arguments.output, "--plot": picture}, [Path(arguments.config), *files])
 
     rows: list[dict[str, Any]] = []
+    names_differ = len({path.name for path in files}) == len(files)
     with ProgressDisplay() as progress:
         device = pick_device(None)
         target = setup.load_target(config, device, progress)
@@ -86,7 +87,11 @@ def run(arguments: argparse.Namespace) -> int:
                 arm: _engine(arm, config, concurrency, budget, target, drafter, progress) for arm in arguments.arms
             }
             for path, entries in files.items():
-                load = {"prompts": path.name, "concurrency": concurrency, "budget": budget}
+                load = {
+                    "prompts": path.name if names_differ else str(path),
+                    "concurrency": concurrency,
+                    "budget": budget,
+                }
                 rows += [load | row for row in _measure(engines, entries, concurrency, arguments.repeats, progress)]
                 setting = {key: engines[arguments.arms[0]].report()[key] for key in ("device", "dtype", "backends")}
                 report = {"version": 1, "jax": jax.__version__, **setting, "config": config.model_dump(mode="json")}

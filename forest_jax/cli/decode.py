@@ -8,7 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from forest_jax.cli.outputs import check_writable, write_text
+from forest_jax.cli.outputs import check_writable, is_standard_output, write_text
 from forest_jax.cli.prompts import Entry, read_prompts
 from forest_jax.cli.terminal import ProgressDisplay, console, printable, say
 from forest_jax.engine.engine import Engine
@@ -31,9 +31,8 @@ def run(arguments: argparse.Namespace) -> int:
     """A failed request gets a warning. The run fails only if every request does."""
     entries = [Entry(None, text, None) for text in arguments.prompt]
     entries += [entry for path in arguments.prompts for entry in read_prompts(path)]
-    check_writable(
-        {"--output": arguments.output, "--report": arguments.report}, [Path(arguments.config), *arguments.prompts]
-    )
+    outputs = {"--output": arguments.output, "--report": arguments.report}
+    check_writable(outputs, [Path(arguments.config), *arguments.prompts])
     with ProgressDisplay() as progress:
         engine = Engine.from_config(arguments.config, arguments.overrides, progress=progress)
     if not entries:
@@ -43,7 +42,8 @@ def run(arguments: argparse.Namespace) -> int:
 
     results: dict[int, Result] = {}
     # Many results that go to a file get a progress bar in place of their text.
-    printer = _Printer(ids) if arguments.output is None or len(entries) == 1 else None
+    shows_text = arguments.output is None or len(entries) == 1
+    printer = _Printer(ids) if shows_text and not any(map(is_standard_output, outputs.values())) else None
     try:
         with ProgressDisplay() as progress:
             for update in engine.stream([entry.prompt for entry in entries], [entry.params for entry in entries]):

@@ -30,13 +30,20 @@ def write_text(path: Path, text: str) -> None:
     """Replace a file whole or not at all."""
     content = text.encode(errors="backslashreplace")  # in JSON, that is also the escape for a lone surrogate
     if _is_stream(path):
-        with path.open("ab") as stream:
+        # Opened again by name, standard output would get an offset of its own and overwrite what is printed.
+        with os.fdopen(os.dup(1), "wb") if is_standard_output(path) else path.open("ab") as stream:
             stream.write(content)
         return
     path = path.resolve()
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    partial.touch(path.stat().st_mode & 0o777 if path.exists() else 0o666)
     partial.write_bytes(content)
     partial.replace(path)
+
+
+def is_standard_output(path: Path | None) -> bool:
+    """Whether a path names the process's own standard output."""
+    return str(path) in ("/dev/stdout", "/dev/fd/1")
 
 
 def _is_stream(path: Path) -> bool:

@@ -1,6 +1,7 @@
 """Reads a file of prompts in JSON Lines."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -63,7 +64,10 @@ def _parse_line(line: str, where: str) -> Entry:
     prompt = content.pop(forms[0])
     if not _has_form(forms[0], prompt):
         raise InputError(f"{where}: {forms[0]} must be {_FORMS[forms[0]]}")
-    return Entry(content.pop("id", None), prompt, parse(SamplingParams, content, where))
+    identifier = content.pop("id", None)
+    if isinstance(identifier, float) and not math.isfinite(identifier):
+        raise InputError(f"{where}: the id {identifier} cannot be written as JSON")
+    return Entry(identifier, prompt, parse(SamplingParams, content, where))
 
 
 def _has_form(form: str, prompt: Any) -> bool:

@@ -76,7 +76,7 @@ class LMDrafter(Drafter):
 
     def _expand(self, cache: KVCache, batch: Batch, levels: _Levels, frontier: Frontier) -> tuple[Edges, _Levels]:
         requests, depths, width = levels.start.shape
-        level, place = frontier.depth - 1, jnp.arange(width)
+        level, place = frontier.depth - 1, jnp.arange(width, dtype=jnp.int32)
 
         def follow(bound: Array, own: Array) -> Array:
             """Carry a bound from the frontier before to this one, whose own keys see only themselves."""

@@ -101,7 +101,7 @@ class RetrievalDrafter(Drafter):
         place = jnp.arange(context)
         usable = jnp.where(place + 1 < batch.length[request, None], matched.reshape(-1, context), 0)
         # The longest matches, and of those the latest.
-        rank, at = top_k(usable + place / context, _MATCHES)
+        rank, at = top_k((usable + place / context).astype(jnp.float32), _MATCHES)
         length = jnp.floor(jnp.maximum(rank, 0))
         votes = jnp.where(length > 0, jnp.exp2(length - length[:, :1]), 0)
         trust = length[:, :1] / (length[:, :1] + _EVEN_MATCH)

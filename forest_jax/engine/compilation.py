@@ -1,27 +1,26 @@
 """The persistent compilation cache, and a count of compiles."""
 
 import contextlib
+import functools
 import logging
-import os
 import threading
 from collections.abc import Iterator
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
-from pallas_kernels.native.build import cache_root, processor_id
+from pallas_kernels.native.build import cache_root, make_writable, processor_id
 
 logger = logging.getLogger(__name__)
 
 
+@functools.cache
 def use_persistent_cache() -> None:
     """Turn on JAX's cache for this process, unless the host program has chosen a folder of its own."""
     if jax.config.jax_compilation_cache_dir is not None:  # type: ignore[attr-defined]
         return
     folder = cache_root() / "xla" / processor_id()  # CPU code from another processor may not run here
-    with contextlib.suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-    if not os.access(folder, os.W_OK):
+    if not make_writable(folder):
         logger.warning("cannot write to %s, so every start compiles again; set FOREST_JAX_CACHE", folder)
         return
     jax.config.update("jax_compilation_cache_dir", str(folder))

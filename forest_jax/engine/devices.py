@@ -3,6 +3,7 @@
 import functools
 import logging
 import os
+import re
 from pathlib import Path
 
 import jax
@@ -52,8 +53,18 @@ def spare_memory(device: jax.Device) -> int:
     """Bytes that caches may take, leaving room for a round's temporaries."""
     if stats := device.memory_stats():
         return int(0.85 * stats["bytes_limit"]) - stats["bytes_in_use"]
-    meminfo = Path("/proc/meminfo")
-    for line in meminfo.read_text().splitlines() if meminfo.exists() else ():
-        if line.startswith("MemAvailable:"):
-            return int(0.7 * 1024 * int(line.split()[1]))
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4
+    return int(0.7 * free_host_memory())
+
+
+def free_host_memory(root: Path = Path("/")) -> int:
+    """Bytes that the machine, and the container if there is one, can still give."""
+
+    def number(file: str, pattern: str) -> int | None:
+        found = re.search(pattern, (root / file).read_text(), re.MULTILINE) if (root / file).exists() else None
+        return int(found[1]) if found else None
+
+    kibibytes = number("proc/meminfo", r"^MemAvailable:\s+(\d+)")
+    free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2 if kibibytes is None else 1024 * kibibytes
+    if limit := number("sys/fs/cgroup/memory.max", r"^(\d+)"):
+        return min(free, limit - (number("sys/fs/cgroup/memory.stat", r"^anon (\d+)") or 0))
+    return free

@@ -114,6 +114,8 @@ class Engine:
 
     def stream(self, prompts: str | Iterable[Prompt], params: Params = None) -> Iterator[Update]:
         """Like `generate`, but yields what each round adds. Closing the iterator drops its unfinished requests."""
+        if isinstance(prompts, Mapping):
+            raise InputError("prompts must be a list; one conversation is written [[message, ...]]")
         prompts = [prompts] if isinstance(prompts, str) else list(prompts)
         each = [params] * len(prompts) if params is None or isinstance(params, SamplingParams) else list(params)
         if len(each) != len(prompts) or not all(own is None or isinstance(own, SamplingParams) for own in each):

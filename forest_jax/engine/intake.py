@@ -43,13 +43,19 @@ class Intake:
             params=params,
             seed=self._seed(own.seed if own else None, index),
             limit=min(len(tokens) + params.max_tokens, self.max_context),
-            stop_ids=frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else self.model.eos_ids),
+            stop_ids=self._stop_ids(params),
             stream=TextStream(tokenizer.decode if tokenizer else lambda ids: "", params.stop),
             outbox=outbox,
         )
         if problem:
             request.finish("error", problem)
         return request
+
+    def _stop_ids(self, params: SamplingParams) -> frozenset[int]:
+        """Special tokens never reach the text, so a stop string that is one stops by its id."""
+        special = self.model.tokenizer.special_ids if self.model.tokenizer else {}
+        named = [special[stop] for stop in params.stop if stop in special]
+        return frozenset([*params.stop_token_ids, *named, *(() if params.ignore_eos else self.model.eos_ids)])
 
     def _seed(self, own: int | None, index: int) -> tuple[int, int]:
         if own is None:
@@ -87,5 +93,8 @@ class Intake:
         for kind, ids in (("prompt", tokens), ("stop", params.stop_token_ids)):
             if outside := [token for token in ids if not 0 <= token < size]:
                 raise InputError(f"{kind} token id {outside[0]} is outside the vocabulary of {size}")
-        if params.stop and self.model.tokenizer is None:
-            raise InputError(f"{self.model.name} has no tokenizer.json, so it cannot look for stop strings")
+        for stop in params.stop:
+            if self.model.tokenizer is None:
+                raise InputError(f"{self.model.name} has no tokenizer.json, so it cannot look for stop strings")
+            if inside := [token for token in self.model.tokenizer.special_ids if token in stop and token != stop]:
+                raise InputError(f"the stop string {stop!r} can never match: {inside[0]!r} is a special token")

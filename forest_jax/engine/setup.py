@@ -82,8 +82,6 @@ def plan_capacity(settings: EngineConfig, info: ModelInfo, models: Models, devic
     if smallest.max_context > info.architecture.max_positions:
         trained = info.architecture.max_positions
         logger.warning("engine.max_context=%d is past the %d positions of %s", smallest.max_context, trained, info.name)
-    if settings.pages is not None:
-        return replace(smallest, pages=settings.pages)
 
     def state_bytes(pages: int) -> int:
         state = jax.eval_shape(lambda models: initial_state(models, replace(smallest, pages=pages)), models)
@@ -92,10 +90,11 @@ def plan_capacity(settings: EngineConfig, info: ModelInfo, models: Models, devic
     fixed = state_bytes(0)
     page_bytes = state_bytes(1) - fixed
     fitting = (spare_memory(device) - fixed) // page_bytes
-    if fitting < smallest.pages:
-        needed = (fixed + smallest.pages * page_bytes) / 1e9
-        raise InputError(f"engine.max_context={smallest.max_context} needs {needed:.1f} GB of cache, more than is free")
-    return replace(smallest, pages=min(fitting, smallest.slots * smallest.pages))
+    least = settings.pages or smallest.pages
+    if fitting < least:
+        key = f"pages={least}" if settings.pages else f"max_context={smallest.max_context}"
+        raise InputError(f"engine.{key} needs {(fixed + least * page_bytes) / 1e9:.1f} GB of cache, more than is free")
+    return replace(smallest, pages=settings.pages or min(fitting, smallest.slots * smallest.pages))
 
 
 def _smallest_capacity(settings: EngineConfig, info: ModelInfo) -> Capacity:

@@ -17,7 +17,7 @@ class Pool:
 
     Attributes:
         token: the candidate's token. Siblings should differ, since a duplicate wastes budget.
-        parent: an earlier candidate of the same request, or -1 for the anchor.
+        parent: an earlier candidate of the same request, or -1 for the anchor. With any other, it is never chosen.
         priority: log probability that the whole path is accepted; `-inf` marks an unused place.
         max_depth: no deeper candidate is chosen. The anchor's children have depth 1.
     """
@@ -48,7 +48,9 @@ def grow(
     """
     requests = pool.token.shape[0]
     room = jnp.full(requests, pool.max_depth) if room is None else jnp.minimum(room, pool.max_depth)
-    priority = jnp.where(jnp.isnan(pool.priority), -jnp.inf, pool.priority)
+    # A node that is no part of a tree could reach into another request's rows.
+    in_tree = (pool.parent >= -1) & (pool.parent < jnp.arange(pool.parent.shape[1]))
+    priority = jnp.where(in_tree & ~jnp.isnan(pool.priority), pool.priority, -jnp.inf)
     if not branching:
         priority = jnp.where(jax.vmap(_is_best_sibling)(pool.parent, priority), priority, -jnp.inf)
     priority = _along_paths(pool, priority, room)

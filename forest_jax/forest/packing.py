@@ -104,7 +104,7 @@ def pack(
     # Anchors are siblings too, which puts the requests one after another.
     elders = jnp.where((parent[:, None] == parent) & (node < node[:, None]), size, 0).sum(1)
     depth = on_path.sum(1, dtype=jnp.int32) - 1
-    row = jnp.where(live, jnp.where(on_path, elders[lineage], 0).sum(1) + depth, rows)
+    row = jnp.where(live, jnp.where(on_path, elders[lineage], 0).sum(1, dtype=jnp.int32) + depth, rows)
 
     def in_order(values: Array, fill: int) -> Array:
         return jnp.full(rows, fill, jnp.int32).at[row].set(values.astype(jnp.int32), mode="drop")

@@ -71,7 +71,8 @@ class Architecture:
 def parse_architecture(config: dict[str, Any], name: str) -> Architecture:
     """Refuses by name whatever would make our logits differ from those of transformers."""
     try:
-        return _parse({key: value for key, value in config.items() if value is not None})
+        # A null counts as absent, except that only an absent window has a default.
+        return _parse({key: value for key, value in ({"sliding_window": 4096} | config).items() if value is not None})
     except KeyError as error:
         raise InputError(f"{name}: config.json lacks {error}") from None
     except (TypeError, ValueError, AttributeError) as error:
@@ -98,6 +99,9 @@ def _parse(config: dict[str, Any]) -> Architecture:
     kv_heads = size("num_key_value_heads", heads)
     if heads % kv_heads:
         raise InputError(f"num_key_value_heads {kv_heads} does not divide num_attention_heads {heads}")
+    head_dim = size("head_dim", 128 if family == "qwen3" else size("hidden_size") // heads)
+    if head_dim % 2:
+        raise InputError(f"head_dim must be even for rotary positions, not {head_dim}")
     attention_bias = family != "qwen2" and bool(config.get("attention_bias"))
     layers = size("num_hidden_layers")
     return Architecture(
@@ -106,7 +110,7 @@ def _parse(config: dict[str, Any]) -> Architecture:
         mlp_size=size("intermediate_size"),
         heads=heads,
         kv_heads=kv_heads,
-        head_dim=size("head_dim", 128 if family == "qwen3" else size("hidden_size") // heads),
+        head_dim=head_dim,
         windows=(None,) * layers if family == "llama" else _windows(config, layers),
         norm_epsilon=float(config.get("rms_norm_eps", 1e-6)),
         rope=_rope(config),

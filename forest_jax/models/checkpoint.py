@@ -89,7 +89,10 @@ def _list_tensors(folder: Path) -> dict[str, _Stored]:
     if (folder / "model.safetensors").exists():
         files = ["model.safetensors"]
     elif index.exists():
-        files = sorted(set(read_json(index).get("weight_map", {}).values()))
+        places = read_json(index).get("weight_map")
+        if not isinstance(places, dict):
+            raise InputError(f"{index} has no weight_map from tensors to files")
+        files = sorted(set(map(str, places.values())))
     else:
         raise InputError(f"{folder} has no model.safetensors or {index.name}; weights in other formats are not read")
     stored = {}

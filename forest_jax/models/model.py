@@ -4,11 +4,12 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 
+from forest_jax.errors import InputError
 from forest_jax.models.architecture import Architecture, parse_architecture
 from forest_jax.models.backends import MatmulBackend, check_forced, select_backends
 from forest_jax.models.checkpoint import Checkpoint, open_checkpoint
@@ -96,8 +97,11 @@ def inspect_model(name: str) -> ModelInfo:
     return ModelInfo(name, architecture, tokenizer, _eos_ids(folder, config, tokenizer))
 
 
-def _eos_ids(folder: Path, config: dict[str, object], tokenizer: Tokenizer | None) -> frozenset[int]:
+def _eos_ids(folder: Path, config: dict[str, Any], tokenizer: Tokenizer | None) -> frozenset[int]:
     for source in (read_json(folder / "generation_config.json", required=False), config):
         if (ids := source.get("eos_token_id")) is not None:
-            return frozenset(ids if isinstance(ids, list) else [ids])  # type: ignore[list-item]
+            listed = ids if isinstance(ids, list) else [ids]
+            if not all(type(token) is int for token in listed):
+                raise InputError(f"{folder}: eos_token_id must be an integer or a list of them, not {ids!r}")
+            return frozenset(listed)
     return frozenset([] if tokenizer is None or tokenizer.eos_id is None else [tokenizer.eos_id])

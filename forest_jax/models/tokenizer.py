@@ -9,6 +9,7 @@ import tokenizers
 from forest_jax.errors import InputError, first_line
 from forest_jax.models.chat_template import Messages, render_chat
 from forest_jax.models.hub import read_json
+from forest_jax.text_files import read_text
 
 
 class Tokenizer:
@@ -31,6 +32,8 @@ class Tokenizer:
         self.chat_template = _chat_template(folder, settings)
         self.vocabulary: dict[str, int] = self._tokenizer.get_vocab(with_added_tokens=True)
         self.size = max(self.vocabulary.values(), default=-1) + 1
+        added = self._tokenizer.get_added_tokens_decoder()
+        self.special_ids: dict[str, int] = {token.content: i for i, token in added.items() if token.special}
         self.eos_id = self.vocabulary.get(self._special_tokens.get("eos_token", ""))
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
@@ -66,7 +69,7 @@ class Tokenizer:
 
 def _chat_template(folder: Path, settings: dict[str, Any]) -> str | None:
     if (file := folder / "chat_template.jinja").exists():
-        return file.read_text(encoding="utf-8")
+        return read_text(file)
     template = settings.get("chat_template")
     if isinstance(template, list):
         return next((named["template"] for named in template if named["name"] == "default"), None)

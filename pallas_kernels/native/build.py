@@ -1,5 +1,6 @@
 """Compiles the C++ kernels for this processor, caches the library and registers it with JAX."""
 
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -35,6 +36,13 @@ def cache_root() -> Path:
     if folder := os.environ.get("FOREST_JAX_CACHE"):
         return Path(folder)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "forest-jax"
+
+
+def make_writable(folder: Path) -> bool:
+    """Create a folder if possible, and say whether files can be written there."""
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    return os.access(folder, os.W_OK)
 
 
 @functools.cache
@@ -77,10 +85,13 @@ def _register(instruction_set: str) -> None:
         digest.update(source.read_bytes())
     path = cache_root() / "native" / f"{instruction_set}-{digest.hexdigest()[:16]}.so"
     try:
-        if not _is_intact(path):
-            _compile(flags, path)
-        library = ctypes.CDLL(str(path))
-    except OSError as error:
+        with contextlib.ExitStack() as cleanup:
+            if not _is_intact(path):
+                if not make_writable(path.parent):  # build for this process alone
+                    path = Path(cleanup.enter_context(tempfile.TemporaryDirectory())) / path.name
+                _compile(flags, path)
+            library = ctypes.CDLL(str(path))
+    except (OSError, ValueError) as error:
         raise BuildError(f"cannot build or load {path}: {error}") from error
     for kernel in _KERNELS:
         handler = jax.ffi.pycapsule(getattr(library, f"forest_{kernel}"))
@@ -94,11 +105,10 @@ def _is_intact(path: Path) -> bool:
 
 
 def _compile(flags: list[str], path: Path) -> None:
-    candidates = [os.environ["CXX"]] if os.environ.get("CXX") else ["c++", "g++", "clang++"]
+    candidates = [os.environ["CXX"]] if os.environ.get("CXX", "").strip() else ["c++", "g++", "clang++"]
     compiler = next((words for words in map(shlex.split, candidates) if shutil.which(words[0])), None)
     if compiler is None:
         raise BuildError(f"no C++ compiler found (tried {', '.join(candidates)})")
-    path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         built = Path(scratch) / path.name
         command = [*compiler, *flags, "-I", jax.ffi.include_dir(), str(_SOURCES / "bindings.cc"), "-o", str(built)]

@@ -50,8 +50,7 @@ def tree_attention(
     allowed = [queries.dtype, *[jnp.dtype("uint16")] * (queries.dtype.itemsize == 2)]
     if pending.dtype not in allowed or pages.dtype not in allowed:
         raise ValueError(f"queries {queries.dtype}, pending {pending.dtype} and pages {pages.dtype} differ in dtype")
-    if (layout.query_label.shape[0], layout.key_start.shape[0]) != (queries.shape[0], pending.shape[0]):
-        raise ValueError(f"the layout does not describe {queries.shape[0]} queries and {pending.shape[0]} keys")
+    layout.check(queries.shape[0], pending.shape[0])
     if window is not None and window < 1:
         raise ValueError(f"window must be at least 1, not {window}")
     if reason := unsupported(backend, head_dim, pages.shape[1], queries.dtype):

@@ -32,6 +32,16 @@ class TreeLayout:
     key_end: Int[Array, "keys"]
     key_position: Int[Array, "keys"]
 
+    def check(self, queries: int, keys: int) -> None:
+        """Raise `ValueError` unless the shapes describe this many queries and pending keys."""
+        requests, _ = self.page_table.shape
+        lengths = {"context_length": requests, "query_offsets": requests + 1, "key_offsets": requests + 1}
+        lengths |= dict.fromkeys(("query_label", "query_position"), queries)
+        lengths |= dict.fromkeys(("key_start", "key_end", "key_position"), keys)
+        for name, length in lengths.items():
+            if (shape := getattr(self, name).shape) != (length,):
+                raise ValueError(f"layout.{name} has shape {shape}, not ({length},)")
+
 
 def interleave_kv(
     keys: Float[Array, "tokens kv_heads head_dim"], values: Float[Array, "tokens kv_heads head_dim"]

@@ -110,6 +110,8 @@ def assert_refused(capsys, arguments, cause):
         ("engine.pages=1", "engine.pages=1 cannot hold engine.max_context=96"),
         ("engine.attention=fast", "engine.attention"),
         ("engine.attention=gpu_interpret", "needs a head size"),
+        ("sampling.stop_token_ids=[true]", "cannot be true"),
+        ("chat.variables.date=2024-13-45", "is not a YAML value"),
         ("version=2", "version"),
         ("budget", "key.path=value"),
         ("--promt=x", "unrecognized arguments"),
@@ -136,6 +138,8 @@ def test_a_missing_config_and_an_output_that_would_replace_an_input(config, caps
         ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"model_type": "qwen3", "layer_types": ["linear_attention"] * 2}, "layer type 'linear_attention'"),
+        ({"head_dim": 15}, "head_dim must be even"),
+        ({"eos_token_id": "2"}, "eos_token_id must be"),
         ({"hidden_size": None}, "lacks 'hidden_size'"),
         ({"intermediate_size": 50}, "gate_proj.weight has shape (48, 32), but config.json implies (50, 32)"),
         ({"attention_bias": True}, "lacks tensor model.layers.0.self_attn.k_proj.bias"),
@@ -157,6 +161,8 @@ def test_damaged_files(config, tmp_path, capsys):
     assert_refused(capsys, ["--config", config], "has no model.safetensors")
     (tmp_path / "target/model.safetensors.index.json").write_text('{"weight_map": {"a": "model-1.safetensors"}}')
     assert_refused(capsys, ["--config", config], "model-1.safetensors")
+    (tmp_path / "target/model.safetensors.index.json").write_text('{"weight_map": []}')
+    assert_refused(capsys, ["--config", config], "weight_map")
     (tmp_path / "target/config.json").write_text("{")
     assert_refused(capsys, ["--config", config], "config.json")
 
@@ -170,3 +176,11 @@ def test_a_template_cannot_leave_its_sandbox(config, tmp_path, capsys):
     (tmp_path / "target/chat_template.jinja").write_text("{{ messages.__class__.__mro__ }}")
     assert main(["decode", "--config", config, "--prompt", "a", "drafter.kind=none"]) == 2
     assert "is unsafe" in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_results_on_standard_output_and_in_a_private_file(config, tmp_path, capfd):
+    (tmp_path / "report.json").touch(0o600)
+    flags = ["--prompt", "a", "--output", "/dev/stdout", "--report", str(tmp_path / "report.json")]
+    assert main(["decode", "--config", config, *flags, "drafter.kind=none"]) == 0
+    assert json.loads(capfd.readouterr().out)["rounds"] == 8
+    assert (tmp_path / "report.json").stat().st_mode & 0o777 == 0o600

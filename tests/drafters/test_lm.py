@@ -83,9 +83,8 @@ class BlindDrafter(LMDrafter):
 
 def test_shared_noise_commits_more_than_blind_drafting(make_engine, engine):
     seeing = engine._loop.runner.models.drafter.tree
-    blind = make_engine(
-        BlindDrafter(seeing.decoder, dataclasses.replace(seeing.beam, sharpness=1.0), seeing.vocab_size)
-    )
+    # Its fields equal the other's, so this also shows that two classes never share a compiled program.
+    blind = make_engine(BlindDrafter(seeing.decoder, seeing.beam, seeing.vocab_size))
     prompts, params = random_prompts(9), SamplingParams(temperature=1, max_tokens=48)
     with_noise, without = engine.generate(prompts, params), blind.generate(prompts, params)
     assert token_ids(with_noise) == token_ids(without)

@@ -28,14 +28,14 @@ MIXED = [
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class BrokenDrafter(Drafter):
-    """Duplicate siblings, tokens outside the vocabulary, and priorities that are NaN or that rise."""
+    """Duplicate siblings, a child before its parent, tokens outside the vocabulary, NaN and rising priorities."""
 
     @property
     def max_depth(self):
         return 2
 
     def draft(self, state, batch):
-        fields = ([5, 5, -1, 10**6, 7, 8], [-1, -1, -1, 0, 1, 4], [-1.0, -1, 0, 3, jnp.nan, 0])
+        fields = ([5, 5, -1, 10**6, 7, 8], [-1, -1, 3, 0, 1, 4], [-1.0, -1, 0, 3, jnp.nan, 0])
         return Pool(*(jnp.tile(jnp.array(field), (len(batch.length), 1)) for field in fields), 2), state
 
 
@@ -61,10 +61,23 @@ def test_same_tokens(make_engine, naive, plain, kind, options):
     assert engine.report()["compiles_after_warmup"] == 0
 
 
-def test_later_siblings_win_and_their_paths_are_committed(make_engine, engine):
-    """With one depth and enough budget, a tree beats a chain only through siblings after the first."""
-    chain = tokens_per_round(make_engine("lm", forest={"branching": False}).generate(PROMPTS))
-    assert tokens_per_round(engine.generate(PROMPTS)) > 1.15 * chain > 1.15 * 1.5
+def test_long_paths_through_later_siblings_are_committed(engine, naive, monkeypatch):
+    paths = []
+
+    def spy(shape, name, stage, *arguments, **options):
+        result = stage(*arguments, **options)
+        if name == "accept":
+            paths.extend(rows[rows >= 0] for rows in np.asarray(result[0].rows)[1:])  # not the first request's
+        return result
+
+    monkeypatch.setattr(engine._loop.runner, "_call", spy)
+    assert token_ids(engine.generate(PROMPTS)) == [naive.greedy(prompt, 24) for prompt in PROMPTS]
+    assert sum(len(path) > 3 and np.diff(path).max() > 1 for path in paths) >= 3
+
+
+def test_a_tree_commits_more_than_a_chain(make_engine):
+    tree, chain = (make_engine(max_concurrency=1, forest={"branching": branching}) for branching in (True, False))
+    assert tokens_per_round(tree.generate(PROMPTS)) > 1.15 * tokens_per_round(chain.generate(PROMPTS))
 
 
 @pytest.mark.parametrize("penalty", [{"repetition_penalty": 3}, {"presence_penalty": -2}, {"frequency_penalty": -0.8}])

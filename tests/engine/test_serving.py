@@ -183,3 +183,28 @@ def test_an_unused_accelerator_gets_a_warning(tiny, monkeypatch, caplog):
     assert caplog.messages == [
         "this machine has a TPU, but JAX runs on the CPU: install forest-jax with the extra [tpu]"
     ]
+
+
+def test_a_containers_memory_limit_counts(tmp_path):
+    group = tmp_path / "sys/fs/cgroup"
+    group.mkdir(parents=True)
+    (tmp_path / "proc").mkdir()
+    (tmp_path / "proc/meminfo").write_text("MemTotal: 90 kB\nMemAvailable:   50 kB\n")
+    (group / "memory.stat").write_text("anon 1000\nfile 5000\n")
+    for limit, free in (("max", 50 * 1024), ("9000", 8000)):
+        (group / "memory.max").write_text(limit)
+        assert devices.free_host_memory(tmp_path) == free
+
+
+def test_more_pages_than_fit_are_refused(make_engine):
+    with pytest.raises(InputError, match=r"engine\.pages=2000000000 needs .* GB"):
+        make_engine("none", pages=2_000_000_000)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("kind", ["lm", "retrieval"])
+def test_a_host_program_may_turn_on_64_bits(make_engine, plain, kind):
+    params = SamplingParams(temperature=1, top_p=0.9, presence_penalty=1, logprobs=1)
+    expected = token_ids(plain.generate([[1, 2, 1]], params))
+    with jax.enable_x64():
+        assert token_ids(make_engine(kind, max_concurrency=1).generate([[1, 2, 1]], params)) == expected

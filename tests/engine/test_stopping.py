@@ -67,3 +67,14 @@ def test_the_models_own_end_of_sequence_tokens(tmp_path, output):
     count = min(map(output.index, ends)) + 1
     assert dataclasses.astuple(stopped)[:4] == (decode(output[: count - 1]), output[:count], "stop", count)
     assert ignoring.token_ids == output
+
+
+def test_a_special_token_as_a_stop_string(tmp_path, output):
+    folder, tokenizer = write_checkpoint(tmp_path), byte_tokenizer()
+    special = tokenizer.id_to_token(output[5])
+    tokenizer.add_special_tokens([special])
+    tokenizer.save(f"{folder}/tokenizer.json")
+    params = [SamplingParams(stop=special), SamplingParams(stop=special + "user")]
+    whole, part = Engine(load_model(folder)).generate([PROMPT] * 2, params)
+    assert (whole.token_ids, whole.finish_reason) == (output[: output.index(output[5]) + 1], "stop")
+    assert "can never match" in part.error

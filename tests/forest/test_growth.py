@@ -78,3 +78,11 @@ def test_a_confident_request_takes_the_budget_of_a_doubtful_one():
     pool = Pool(np.zeros((2, 4), int), chain, np.log([[0.9, 0.8, 0.7, 0.6], [0.2, 0.1, 0.1, 0.1]]), 4)
     assert np.asarray(grow(pool, 4)).sum(1).tolist() == [4, 0]
     assert np.asarray(grow(pool, 4, shared=False)).sum(1).tolist() == [2, 2]
+
+
+@given(pools(), st.lists(st.integers(-3, 9), min_size=24, max_size=24), st.booleans())
+def test_any_parents_give_a_valid_forest(pool, parents, branching):
+    pool = dataclasses.replace(pool, parent=np.array(parents, np.int32).reshape(3, 8))
+    chosen = as_nodes(grow(pool, 11, branching=branching))
+    assert all(-1 <= pool.parent[request, node] < node for request, node in chosen)
+    assert is_prefix_closed(pool, chosen)

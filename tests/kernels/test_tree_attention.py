@@ -119,8 +119,9 @@ def test_wrong_arguments_are_named():
         tree_attention(queries[:, :3], pending, pages, layout)
     with pytest.raises(ValueError, match="differ in dtype"):
         tree_attention(queries, pending.astype(np.float16), pages, layout)
-    with pytest.raises(ValueError, match="does not describe"):
-        tree_attention(queries[1:], pending, pages, layout)
+    for field in dataclasses.fields(layout)[1:]:
+        with pytest.raises(ValueError, match=f"{field.name} has shape"):
+            tree_attention(queries, pending, pages, dataclasses.replace(layout, **{field.name: np.zeros(0, np.int32)}))
     with pytest.raises(ValueError, match="page size"):
         tree_attention(queries, pending, pages[:, :12], layout, backend="gpu")
     with pytest.raises(ValueError, match="unknown attention back end"):

@@ -9,6 +9,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <cstdlib>
+#include <fstream>
 #include <functional>
 #include <mutex>
 #include <thread>
@@ -56,11 +57,15 @@ class ThreadPool {
 
   static int ThreadCount() {
     if (const char* wanted = std::getenv("FOREST_JAX_THREADS")) return std::max(1, std::atoi(wanted));
+    int cpus = std::thread::hardware_concurrency();
 #ifdef __linux__
     cpu_set_t allowed;
-    if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) return CPU_COUNT(&allowed);
+    if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) cpus = CPU_COUNT(&allowed);
+    // Workers that stay awake would spend a container's quota on waiting.
+    int64_t quota, period;
+    if (std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period) cpus = std::min<int64_t>(cpus, quota / period);
 #endif
-    return std::max(1u, std::thread::hardware_concurrency());
+    return std::max(1, cpus);
   }
 
   void Drain() {
