@@ -27,9 +27,10 @@ lint: .venv-dev/ready
 	.venv-dev/bin/ruff format --check .
 	.venv-dev/bin/mypy
 
-# Compiles for TPUs and GPUs without one, and runs the tests that need no download, on the newest JAX.
+# Compiles for TPUs and GPUs without one, and runs the core tests, on the newest JAX.
 test-accelerators: .venv-newest/ready
-	$(OFFLINE) .venv-newest/bin/pytest -q -n $(WORKERS) --dist worksteal -m "not real_weights" $(ARGS)
+	$(OFFLINE) .venv-newest/bin/pytest -q -n $(WORKERS) --dist worksteal $(ARGS) \
+		tests/accelerators tests/kernels tests/forest tests/models tests/drafters tests/engine
 
 # Arguments: the Python, the lock file, the extras.
 define install

@@ -77,9 +77,7 @@ class Runner:
         self.models, self.capacity = models, capacity
         # While this is a list, the host waits for each stage and notes its time there.
         self.timings: list[Timing] | None = None
-        self._allocate = jax.jit(
-            initial_state, static_argnums=1, out_shardings=jax.sharding.SingleDeviceSharding(device)
-        )
+        self._allocate = jax.jit(initial_state, static_argnums=1, out_shardings=jax.device_put(0, device).sharding)
         self._state: State | None = None
 
     @property

@@ -81,19 +81,24 @@ def penalise(
     """Repetition counts prompt and output; presence and frequency count the output. A path is output."""
     settings = batch.sampling
     place = jnp.arange(batch.text.shape[1])
-    known = place < batch.length[:, None]
+    known, is_output = place < batch.length[:, None], place >= batch.prompt_length[:, None]
 
-    def occurrences(tokens: Int[Array, "owners count"], owner: Int[Array, "rows"]) -> Array:
-        if shortlist is not None:
-            return (tokens[owner][:, None] == shortlist[..., None]).sum(2, dtype=jnp.float32)
-        counts = jnp.zeros((tokens.shape[0], logits.shape[1]), jnp.float32)
-        lane = jnp.arange(tokens.shape[0])[:, None]
-        return counts.at[lane, tokens].add(1, mode="drop", wrap_negative_indices=False)[owner]
+    def occurrences(tokens: Int[Array, "rows count"]) -> Array:
+        column = jnp.arange(logits.shape[1])[None] if shortlist is None else shortlist
+        return (tokens[..., None] == column[:, None]).sum(1, dtype=jnp.float32)
 
-    in_prompt = place < batch.prompt_length[:, None]
-    output = occurrences(jnp.where(known & ~in_prompt, batch.text, -1), request)
-    output += occurrences(path, jnp.arange(path.shape[0]))
-    seen = output + occurrences(jnp.where(known & in_prompt, batch.text, -1), request) > 0
+    if shortlist is None:  # a whole text against a whole vocabulary is too many comparisons
+        lane = jnp.arange(batch.text.shape[0])[:, None]
+        counts = jnp.zeros((2, lane.shape[0], logits.shape[1]), jnp.float32)
+        prompt, output = counts.at[is_output.astype(jnp.int32), lane, batch.text].add(known.astype(jnp.float32))[
+            :, request
+        ]
+    else:
+        prompt, output = (
+            occurrences(jnp.where(known & part, batch.text, -1)[request]) for part in (~is_output, is_output)
+        )
+    output += occurrences(path)
+    seen = prompt + output > 0
     repetition = settings.repetition_penalty[request, None]
     lowered = jnp.where(seen, jnp.where(logits > 0, logits / repetition, logits * repetition), logits)
     presence, frequency = settings.presence_penalty[request, None], settings.frequency_penalty[request, None]

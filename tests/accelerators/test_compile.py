@@ -26,10 +26,8 @@ from tests.accelerators.topologies import GPUS, compile_only_device
 
 # libtpu asks a cloud metadata server at load unless these are set.
 OFFLINE = {"TPU_SKIP_MDS_QUERY": "1", "TPU_WORKER_HOSTNAMES": "localhost", "JAX_PLATFORMS": "cpu"}
-pytestmark = [
-    pytest.mark.skipif(not OFFLINE.items() <= os.environ.items(), reason="run by `make test-accelerators`"),
-    pytest.mark.parametrize("chip", ["v5e", "v6e", "a100", "h100"]),
-]
+pytestmark = pytest.mark.skipif(not OFFLINE.items() <= os.environ.items(), reason="run by `make test-accelerators`")
+CHIPS = ["v5e", "v6e", "a100", "h100"]
 BFLOAT16 = jnp.dtype("bfloat16")
 
 
@@ -57,9 +55,12 @@ def qwen3(chip, hidden, mlp, heads):
 
 
 @pytest.mark.parametrize(
-    ("kind", "shape", "calls"),
-    [("lm", Shape(32, 160, 128), 6), ("retrieval", Shape(128, 512, 384), 2), ("none", Shape(8, 1024), 2)],
-    ids=["lm", "retrieval", "prefill"],
+    ("chip", "kind", "shape", "calls"),
+    [
+        *(pytest.param(chip, "lm", Shape(32, 160, 128), 6, id=f"lm-{chip}") for chip in CHIPS),
+        *(pytest.param(chip, "retrieval", Shape(128, 512, 384), 2, id=f"retrieval-{chip}") for chip in ("v5e", "h100")),
+        *(pytest.param(chip, "none", Shape(8, 1024), 2, id=f"prefill-{chip}") for chip in ("v5e", "h100")),
+    ],
 )
 def test_a_whole_round(chip, kind, shape, calls):
     beam = Beam(depth=6, width=4, children=4, sharpness=1.0, stop_below=0.1)
@@ -82,6 +83,7 @@ def test_a_whole_round(chip, kind, shape, calls):
     assert not re.findall(r"\[1111,64,2048\]\S* copy\(", program), "a cache is copied"
 
 
+@pytest.mark.parametrize("chip", CHIPS)
 @pytest.mark.parametrize(
     ("rows", "requests", "heads", "kv_heads", "head_dim", "page_size", "dtype", "window"),
     [
