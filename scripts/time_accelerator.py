@@ -27,7 +27,15 @@ LAYERS, PAGE_SIZE, DTYPE = 12, 64, jnp.dtype("bfloat16")
 QWEN3_8B = {"model_type": "qwen3", "vocab_size": 151936, "hidden_size": 4096, "intermediate_size": 12288}
 QWEN3_8B |= {"num_hidden_layers": 36, "num_attention_heads": 32, "num_key_value_heads": 8}
 # Requests, rows of each, and context.
-ATTENTION_LOADS = [(1, 1, 2048), (1, 16, 2048), (1, 16, 16384), (16, 8, 1024), (128, 1, 1024), (128, 4, 1024)]
+ATTENTION_LOADS = [
+    (1, 1, 2048),
+    (1, 16, 2048),
+    (1, 64, 2048),
+    (1, 16, 16384),
+    (16, 8, 1024),
+    (128, 1, 1024),
+    (128, 4, 1024),
+]
 
 
 def median_seconds(run: Callable[[], jax.Array]) -> float:

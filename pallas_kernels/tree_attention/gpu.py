@@ -24,7 +24,7 @@ from pallas_kernels.tree_attention.layout import (
     tile_rows,
 )
 
-_PROGRAMS_TO_FILL = 256  # about two for each multiprocessor of an A100 or H100
+_WARPS_TO_FILL = 1024  # about eight for each multiprocessor of an A100 or H100
 
 
 class Tuning(NamedTuple):
@@ -38,7 +38,7 @@ class Tuning(NamedTuple):
 
 
 def tune(queries: Array, pages: Array, layout: TreeLayout) -> Tuning:
-    """Sizes from the shapes alone."""
+    """Sizes from the shapes alone, by rules that follow a sweep on an H100 with heads of size 128."""
     count, heads, head_dim = queries.shape
     (requests, max_pages), page_size = layout.page_table.shape, pages.shape[1]
     kv_heads = pages.shape[2] // (2 * head_dim)
@@ -46,10 +46,11 @@ def tune(queries: Array, pages: Array, layout: TreeLayout) -> Tuning:
     largest = max(16, min(128, 32768 // row_bytes)) if queries.dtype != jnp.float32 else 16
     tree = 1 if count <= requests else min(2 * pl.cdiv(count, requests), count)
     tile_size = min(max(pl.next_power_of_2(tree * group), 16), largest)
+    warps = 8 if tile_size * head_dim > 8192 else 4
     programs = kv_heads * max(min(requests, count), pl.cdiv(count * group, tile_size))
-    splits = max(1, min(_PROGRAMS_TO_FILL // programs, max_pages * page_size // 128, 16))
+    splits = max(1, min(_WARPS_TO_FILL // (programs * warps), max_pages * page_size // 256, 16))
     block = min(page_size, 64, max(16, 16384 // row_bytes))
-    return Tuning(tile_size, block, splits, 8 if tile_size * head_dim > 8192 else 4, 2)
+    return Tuning(tile_size, block, splits, warps, stages=3 if warps == 8 and row_bytes <= 256 else 2)
 
 
 def attend(

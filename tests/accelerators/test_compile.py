@@ -83,7 +83,7 @@ def test_a_whole_round(chip, kind, shape, calls):
     assert not re.findall(r"\[1111,64,2048\]\S* copy\(", program), "a cache is copied"
 
 
-@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize("chip", [*CHIPS, "l4"])  # an L4 has the least shared memory
 @pytest.mark.parametrize(
     ("rows", "requests", "heads", "kv_heads", "head_dim", "page_size", "dtype", "window"),
     [
@@ -91,6 +91,8 @@ def test_a_whole_round(chip, kind, shape, calls):
         (1, 1, 9, 3, 64, 16, "bfloat16", None),
         (1024, 1, 28, 4, 128, 128, "bfloat16", 512),
         (512, 128, 24, 4, 256, 64, "bfloat16", None),
+        (1024, 1, 32, 8, 128, 64, "bfloat16", None),
+        (1024, 1, 16, 4, 256, 64, "bfloat16", None),
         (256, 2, 16, 2, 256, 256, "float32", None),
     ],
 )

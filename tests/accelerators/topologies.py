@@ -4,15 +4,16 @@ from jax.experimental import topologies
 
 # Name, compute capability, multiprocessors and shared memory of one block.
 GPUS = {
-    "a100": ("NVIDIA A100-SXM4-80GB", 8, 108, 166912),
-    "h100": ("NVIDIA H100 80GB HBM3", 9, 132, 232448),
+    "a100": ("NVIDIA A100-SXM4-80GB", (8, 0), 108, 166912),
+    "l4": ("NVIDIA L4", (8, 9), 58, 101376),
+    "h100": ("NVIDIA H100 80GB HBM3", (9, 0), 132, 232448),
 }
 
 
 def compile_only_device(name):
     if name not in GPUS:
         return topologies.get_topology_desc(f"{name}:2x2", "tpu").devices[0]
-    model, major, multiprocessors, shared_memory = GPUS[name]
+    model, (major, minor), multiprocessors, shared_memory = GPUS[name]
     extension = "feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""
     limits = {
         "core_count": multiprocessors,
@@ -36,6 +37,7 @@ def compile_only_device(name):
     info = " ".join(f"{key}: {value}" for key, value in limits.items())
     config = (
         f'platform_name: "CUDA" device_description_str: "{model}" dnn_version_info {{ major: 9 minor: 10 }} '
-        f'gpu_device_info {{ name: "{model}" cuda_compute_capability {{ major: {major} {extension} }} {info} }}'
+        f'gpu_device_info {{ name: "{model}" '
+        f"cuda_compute_capability {{ major: {major} minor: {minor} {extension} }} {info} }}"
     )
     return topologies.get_topology_desc("", "cuda", target_config=config, topology="1x1x1").devices[0]
