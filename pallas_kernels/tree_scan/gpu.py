@@ -1,0 +1,130 @@
+"""The tree scan for NVIDIA GPUs from Ampere on, in Pallas's Triton back end.
+
+One program takes one request and a strip of one head's values, since the rows of a state do not interact. It holds
+that strip of the state and walks over the request's tiles.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton as pltriton
+from jaxtyping import Array, Float
+
+from pallas_kernels.tree_scan.layout import Operands, Records, ScanLayout
+from pallas_kernels.tree_scan.tile import Solver, Tile
+
+_STRIP_ELEMENTS = 8192  # of the state, in one program's registers
+
+
+def scan(
+    operands: Operands, state: Float[Array, "slots heads value_dim key_dim"], layout: ScanLayout, *, interpret: bool
+) -> tuple[Float[Array, "heads rows value_dim"], Float[Array, "heads rows value_dim"]]:
+    """The outputs and the updates."""
+    result = jax.ShapeDtypeStruct(operands.values.shape, jnp.float32)
+    return _launch(_scan_kernel, "tree_scan", state, layout, interpret, out_shape=(result, result))(operands)
+
+
+def commit(
+    records: Records, state: Float[Array, "slots heads value_dim key_dim"], layout: ScanLayout, *, interpret: bool
+) -> Float[Array, "slots heads value_dim key_dim"]:
+    """Fold in all rows, in place."""
+    options = {"out_shape": jax.ShapeDtypeStruct(state.shape, jnp.float32), "input_output_aliases": {0: 0}}
+    return _launch(_commit_kernel, "scan_commit", state, layout, interpret, **options)(records)
+
+
+class _Program(NamedTuple):
+    """One program's share of the work."""
+
+    solver: Solver
+    head: Array
+    heads: int
+    strip: Any
+    slot: Array
+    fresh: Array
+    interpret: bool
+
+    @property
+    def tiles(self) -> Array:
+        return pl.cdiv(self.solver.stop - self.solver.start, self.solver.size)
+
+    def initial(self, state: Any) -> Array:
+        return jnp.where(self.fresh, 0, state[self.slot, self.head, self.strip, :])
+
+    def load(self, array: Any, first: Array, columns: Any = slice(None)) -> Array:
+        """A tile's rows of an array by head or key head, with zeros for other requests."""
+        head, rows = lax.div(self.head, self.heads // array.shape[0]), pl.ds(first, self.solver.size)
+        if array.ndim == 2:
+            live = first + jnp.arange(self.solver.size, dtype=jnp.int32) < self.solver.stop
+            return pltriton.load(array.at[head, rows], mask=live, other=0)[None]
+        return pltriton.load(array.at[head, rows, columns], mask=self.solver.owns(first), other=0)
+
+    def store(self, array: Any, first: Array, value: Array) -> None:
+        rows = pl.ds(first, self.solver.size)
+        pltriton.store(array.at[self.head, rows, self.strip], value, mask=self.solver.owns(first))
+
+    def tile(self, records: Records, end: Any, index: Array) -> Tile:
+        first = self.solver.start + index * self.solver.size
+        keys, values = self.load(records.keys, first), self.load(records.updates, first, self.strip)
+        return Tile(first, self.load(end, first), keys, values, self.load(records.log_decay, first))
+
+
+def _launch(
+    body: Callable[..., None], name: str, state: Array, layout: ScanLayout, interpret: bool, **options: Any
+) -> Callable[[Any], Any]:
+    _, heads, value_dim, key_dim = state.shape
+    size, width = layout.tile_size(16, 16), min(value_dim, _STRIP_ELEMENTS // key_dim)
+    # Three passes on the tensor cores give float32's accuracy. Only a GPU has that algorithm.
+    precision = lax.Precision.HIGHEST if interpret else lax.DotAlgorithmPreset.TF32_TF32_F32_X3
+
+    def kernel(state: Any, slot: Any, fresh: Any, offsets: Any, *arrays: Any) -> None:
+        request, head, strip = (pl.program_id(axis) for axis in range(3))
+        solver = Solver(size, offsets[request], offsets[request + 1], precision)
+        program = _Program(solver, head, heads, pl.ds(strip * width, width), slot[request], fresh[request] > 0, interpret)
+        pl.when(solver.stop > solver.start)(lambda: body(program, layout.chains, state, *arrays))
+
+    call = pl.pallas_call(
+        kernel,
+        grid=(layout.slot.shape[0], heads, value_dim // width),
+        compiler_params=pltriton.CompilerParams(num_warps=4, num_stages=1),
+        interpret=interpret,
+        name=name,
+        **options,
+    )
+    indices = (layout.slot, layout.fresh, layout.offsets, layout.end[None])
+    return functools.partial(call, state, *(array.astype(jnp.int32) for array in indices))
+
+
+def _scan_kernel(
+    program: _Program, chains: bool, state: Any, end: Any, operands: Operands, outputs: Any, updates: Any
+) -> None:
+    def load(values: Any, index: Array) -> Tile:
+        return program.tile(Records(operands.keys, values, operands.log_decay), end, index)
+
+    def one_tile(index: Array, current: Array | None) -> Array | None:
+        tile = load(operands.values, index)
+        beta = None if operands.beta is None else program.load(operands.beta, tile.first)
+        earlier = None if chains else (index, functools.partial(load, updates))
+        start = program.initial(state) if current is None else current
+        output, update = program.solver.scan(program.load(operands.queries, tile.first), tile, beta, start, earlier)
+        program.store(outputs, tile.first, output)
+        program.store(updates, tile.first, update)
+        if chains:
+            return program.solver.fold(start, tile._replace(values=update))
+        if not program.interpret:
+            pltriton.debug_barrier()  # other threads read these updates for the next tile
+        return None
+
+    lax.fori_loop(0, program.tiles, one_tile, program.initial(state) if chains else None)
+
+
+def _commit_kernel(program: _Program, chains: bool, state: Any, end: Any, records: Records, new_state: Any) -> None:
+    def one_tile(index: Array, current: Array) -> Array:
+        return program.solver.fold(current, program.tile(records, end, index))
+
+    folded = lax.fori_loop(0, program.tiles, one_tile, program.initial(state))
+    new_state[program.slot, program.head, program.strip, :] = folded

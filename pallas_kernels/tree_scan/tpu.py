@@ -1,0 +1,213 @@
+"""The tree scan for TPU, in Mosaic.
+
+A TPU loads rows only from aligned places, so the packed rows are cut into tiles regardless of the requests. One grid
+step takes a group of heads, a request, and a tile in which that request has rows. The pipeline fetches the next
+request's state meanwhile.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+from jaxtyping import Array, Float
+
+from pallas_kernels.tree_scan.layout import Operands, Records, ScanLayout
+from pallas_kernels.tree_scan.tile import Solver, Tile
+
+_MOST_HEADS = 8  # their arithmetic is unrolled
+_SCRATCH_BYTES = 16 << 20
+
+
+class _Steps(NamedTuple):
+    """For each grid step, in scalar memory. Unused steps come last and repeat the one before, so they move no data."""
+
+    used: Any
+    tile: Any
+    slot: Any
+    fresh: Any
+    start: Any
+    stop: Any
+
+
+def scan(
+    operands: Operands, state: Float[Array, "slots heads value_dim key_dim"], layout: ScanLayout, *, interpret: bool
+) -> tuple[Float[Array, "heads rows value_dim"], Float[Array, "heads rows value_dim"]]:
+    """The outputs and the updates."""
+    grid = _Grid.plan(state, operands.keys, layout)
+    (tiled, end), specs = grid.blocks((operands, layout.end[None]))
+    _, _, value_dim, key_dim = state.shape
+    if layout.chains:
+        scratch: Any = pltpu.VMEM((grid.group, value_dim, key_dim), jnp.float32)
+    else:  # the solved tiles
+        shapes = [(1, grid.size), *((grid.group, grid.size, dim) for dim in (key_dim, value_dim))]
+        dtypes = (jnp.int32, jnp.float32, jnp.float32, jnp.float32)
+        shapes.append((grid.group, 1, grid.size))
+        scratch = [pltpu.VMEM((grid.tiles, *shape), dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
+    result = jax.ShapeDtypeStruct(tiled.values.shape, jnp.float32)
+    kernel = functools.partial(_scan_kernel, chains=layout.chains)
+    call = grid.call(kernel, "tree_scan", specs, [specs[0].values] * 2, [scratch], interpret, out_shape=[result] * 2)
+    outputs, updates = call(_steps(layout, grid, state.shape[0]), state, tiled, end)
+    return outputs[:, : layout.end.shape[0]], updates[:, : layout.end.shape[0]]
+
+
+def commit(
+    records: Records, state: Float[Array, "slots heads value_dim key_dim"], layout: ScanLayout, *, interpret: bool
+) -> Float[Array, "slots heads value_dim key_dim"]:
+    """Fold in all rows, in place."""
+    grid = _Grid.plan(state, records.keys, layout)
+    tiled, specs = grid.blocks((records, layout.end[None]))
+    options = {"out_shape": jax.ShapeDtypeStruct(state.shape, jnp.float32)}
+    aliases = {len(_Steps._fields): 0}
+    call = grid.call(_commit_kernel, "scan_commit", specs, grid.state_spec, [], interpret, aliases, **options)
+    return call(_steps(layout, grid, state.shape[0]), state, *tiled)
+
+
+class _Grid(NamedTuple):
+    """How the work is cut up."""
+
+    size: int  # rows of a tile
+    tiles: int
+    steps: int
+    group: int  # heads of a step
+    state_shape: tuple[int, ...]
+
+    @classmethod
+    def plan(cls, state: Array, keys: Array, layout: ScanLayout) -> "_Grid":
+        (_, heads, value_dim, key_dim), (key_heads, rows, _) = state.shape, keys.shape
+        size, sharing = layout.tile_size(8, 64), heads // key_heads
+        most = _MOST_HEADS if layout.chains else min(_SCRATCH_BYTES // (4 * rows * (key_dim + value_dim)), _MOST_HEADS)
+        group = max(n for n in range(1, max(most, 1) + 1) if heads % n == 0 and 0 in (n % sharing, sharing % n))
+        tiles = pl.cdiv(rows, size)
+        return cls(size, tiles, min(layout.slot.shape[0], rows) + tiles - 1, group, state.shape)
+
+    @property
+    def state_spec(self) -> pl.BlockSpec:
+        shape = (None, self.group, *self.state_shape[2:])
+        return pl.BlockSpec(shape, lambda group, step, steps: (steps.slot[step], group, 0, 0))
+
+    def blocks(self, arrays: Any) -> tuple[Any, Any]:
+        """Arrays by head or key head, padded to whole tiles, and their blocks for a step."""
+
+        def pad(array: Array) -> Array:
+            missing = self.tiles * self.size - array.shape[1]
+            array = jnp.pad(array, [(0, missing * (axis == 1)) for axis in range(array.ndim)])
+            return array if array.ndim == 3 else array.reshape(-1, self.tiles, 1, self.size)
+
+        def spec(array: Array) -> pl.BlockSpec:
+            sharing = self.state_shape[1] // array.shape[0]
+            count, rest = max(self.group // sharing, 1), (0,) * (array.ndim - 2)
+            shape = (count, self.size, array.shape[2]) if array.ndim == 3 else (count, None, 1, self.size)
+            return pl.BlockSpec(
+                shape, lambda group, step, steps: (group * self.group // (sharing * count), steps.tile[step], *rest)
+            )
+
+        padded = jax.tree.map(pad, arrays)
+        return padded, jax.tree.map(spec, padded)
+
+    def call(
+        self,
+        kernel: Callable[..., None],
+        name: str,
+        in_specs: Any,
+        out_specs: Any,
+        scratch: list[Any],
+        interpret: bool,
+        aliases: dict[int, int] | None = None,
+        **options: Any,
+    ) -> Callable[..., Any]:
+        return pl.pallas_call(
+            kernel,
+            grid_spec=pltpu.PrefetchScalarGridSpec(
+                num_scalar_prefetch=1,
+                grid=(self.state_shape[1] // self.group, self.steps),
+                in_specs=[self.state_spec, *in_specs],
+                out_specs=out_specs,
+                scratch_shapes=scratch,
+            ),
+            compiler_params=pltpu.CompilerParams(
+                dimension_semantics=("parallel", "arbitrary"), vmem_limit_bytes=3 * _SCRATCH_BYTES
+            ),
+            input_output_aliases=aliases or {},
+            interpret=pltpu.InterpretParams(detect_races=True) if interpret else False,
+            name=name,
+            **options,
+        )
+
+
+def _steps(layout: ScanLayout, grid: _Grid, slots: int) -> _Steps:
+    start, stop = layout.offsets[:-1], layout.offsets[1:]
+    counts = jnp.where(stop > start, pl.cdiv(stop, grid.size) - start // grid.size, 0)
+    ends = jnp.cumsum(counts)
+    step = jnp.minimum(jnp.arange(grid.steps), ends[-1] - 1)
+    request = (step[:, None] >= ends).sum(1)
+    steps = _Steps(
+        used=jnp.arange(grid.steps) < ends[-1],
+        tile=jnp.maximum((start // grid.size - ends + counts)[request] + step, 0),
+        slot=jnp.clip(layout.slot[request], 0, slots - 1),
+        fresh=layout.fresh[request] & (counts[request] > 0),
+        start=start[request],
+        stop=stop[request],
+    )
+    return _Steps(*(values.astype(jnp.int32) for values in steps))
+
+
+def _read(steps: _Steps, records: Records, end: Any) -> tuple[Solver, Tile]:
+    step, (group, size, _) = pl.program_id(1), records.updates.shape
+    keys = _for_each_head(records.keys, group)
+    tile = Tile(steps.tile[step] * size, end[0], keys, records.updates[...], records.log_decay[...])
+    return Solver(size, steps.start[step], steps.stop[step]), tile
+
+
+def _for_each_head(of_key_heads: Any, heads: int) -> Array:
+    return jnp.stack([of_key_heads[head * of_key_heads.shape[0] // heads] for head in range(heads)])
+
+
+def _scan_kernel(
+    steps: _Steps, state: Any, operands: Operands, end: Any, outputs: Any, updates: Any, scratch: Any, *, chains: bool
+) -> None:
+    step = pl.program_id(1)
+
+    @pl.when(steps.used[step] == 1)
+    def _() -> None:
+        solver, tile = _read(steps, Records(operands.keys, operands.values, operands.log_decay), end)
+        index = steps.tile[step] - solver.start // solver.size  # among the request's tiles
+        current = jnp.where(steps.fresh[step] == 1, 0, state[...])
+
+        def load(earlier: Array) -> Tile:
+            return Tile(tile.first - (index - earlier) * solver.size, *(part[earlier] for part in scratch))
+
+        if chains:
+            current = jnp.where(index == 0, current, scratch[...])
+        queries = _for_each_head(operands.queries, state.shape[0])
+        beta = None if operands.beta is None else operands.beta[...]
+        output, update = solver.scan(queries, tile, beta, current, None if chains else (index, load))
+        for block, value in ((outputs, output), (updates, update)):
+            block[...] = jnp.where(solver.owns(tile.first), value, block[...])
+
+        @pl.when(solver.stop > tile.first + solver.size)
+        def _() -> None:
+            solved = tile._replace(values=update)
+            if chains:
+                scratch[...] = solver.fold(current, solved)
+            else:
+                for part, value in zip(scratch, solved[1:], strict=True):
+                    part[index] = value
+
+
+def _commit_kernel(steps: _Steps, state: Any, records: Records, end: Any, new_state: Any) -> None:
+    step = pl.program_id(1)
+    solver, tile = _read(steps, records, end)
+    used = steps.used[step] == 1
+
+    # The first step's block is written back even if no request has rows.
+    @pl.when((step == 0) | (used & (tile.first <= solver.start)))
+    def _() -> None:
+        new_state[...] = jnp.where(steps.fresh[step] == 1, 0, state[...])
+
+    @pl.when(used)
+    def _() -> None:
+        new_state[...] = solver.fold(new_state[...], tile)
