@@ -1,15 +1,17 @@
 """The settings of a run. docs/configuration.md describes each key."""
 
-from typing import Annotated, Any, Literal
+import re
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from forest_jax.drafters.kinds import DrafterConfig, NoDrafter
 from forest_jax.forest.sampling import MAX_LOGPROBS
 from forest_jax.models.backends import MatmulBackend
 from forest_jax.models.model import DType
-from forest_jax.schema import Section
+from forest_jax.schema import Section, refusal
 from pallas_kernels.tree_attention.api import Backend
+from pallas_kernels.tree_scan.api import ScanBackend
 
 _INT32_MAX = 2**31 - 1
 # A size that follows the device or the model when it is `auto`.
@@ -88,21 +90,40 @@ class EngineConfig(Section):
     prefill_chunk: Annotated[Annotated[int, Field(ge=1, le=65536)] | None, _AUTO] = None
     attention: Literal["auto", Backend] = "auto"
     matmul: Literal["auto", MatmulBackend] = "auto"
+    scan: Literal["auto", ScanBackend] = "auto"
+    experts: Literal["auto", Backend] = "auto"
     compilation_cache: bool = True
+
+    @property
+    def kernels(self) -> dict[str, str]:
+        """The back end that is asked for, by key."""
+        return self.model_dump(include={"attention", "matmul", "scan", "experts"})
 
 
 class MeshConfig(Section):
     """The devices to spread over."""
 
-    data: int = 1
-    tensor: int = 1
+    data: int = Field(default=1, ge=1, le=65536)
+    tensor: int = Field(default=1, ge=1, le=65536)
+    hosts: int = Field(default=1, ge=1, le=65536)
+    coordinator: str | None = None
+    host: int | None = Field(default=None, ge=0)
 
-    @field_validator("data", "tensor")
-    @classmethod
-    def _one_device(cls, size: int) -> int:
-        if size != 1:
-            raise ValueError("this version runs on one device, so it must be 1")
-        return size
+    @model_validator(mode="after")
+    def _hosts_agree(self) -> Self:
+        if self.coordinator is not None:
+            address = re.fullmatch(r"[^\s/]+:([0-9]{1,5})", self.coordinator)
+            if not address or not 0 < int(address[1]) < 65536:
+                raise refusal("coordinator", f"must be host:port, not {self.coordinator!r:.60}")
+            if self.hosts == 1:
+                raise refusal("coordinator", "needs mesh.hosts above 1")
+        if (self.coordinator is None) != (self.host is None):
+            raise refusal("host", "and mesh.coordinator go together")
+        if self.host is not None and self.host >= self.hosts:
+            raise refusal("host", f"must be below mesh.hosts={self.hosts}, not {self.host}")
+        if self.data * self.tensor % self.hosts:
+            raise refusal("hosts", f"{self.hosts} cannot share the {self.data}x{self.tensor} devices of the mesh")
+        return self
 
 
 class ChatConfig(Section):

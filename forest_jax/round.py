@@ -2,6 +2,7 @@
 
 Each stage is a pure jitted function, and the host reads no device value between them. So they queue on the device
 back to back, a stage compiles once for all rounds that share its shapes, and a whole round can be jitted too.
+On a mesh, each device runs this same code on its own shard.
 """
 
 import functools
@@ -20,7 +21,7 @@ from forest_jax.forest.batch import Batch, Slots
 from forest_jax.forest.growth import Pool, grow
 from forest_jax.forest.packing import Forest, candidate_paths, pack, pack_known
 from forest_jax.forest.sampling import Logprobs, choose, logprobs
-from forest_jax.models.cache import KVCache, Pending
+from forest_jax.models.cache import Cache, Layout, Pending
 from forest_jax.models.decoder import Decoder
 
 # Calls a named stage; a benchmark passes one that also times it.
@@ -41,7 +42,7 @@ class State(NamedTuple):
     """What rounds change. Each round donates it to the next."""
 
     slots: Slots
-    cache: KVCache
+    cache: Cache
     drafter: Any
 
 
@@ -95,23 +96,23 @@ def catch_up(drafter: Flat[Drafter], state: Any, batch: Batch, rows: int) -> Any
 
 @functools.partial(jax.jit, static_argnames="vocab_size")
 def verify(
-    target: Flat[Decoder], cache: KVCache, batch: Batch, forest: Forest, vocab_size: int
+    target: Flat[Decoder], cache: Cache, batch: Batch, forest: Forest, vocab_size: int
 ) -> tuple[Verified, Pending]:
     """One pass of the target over all rows. The cache is only read."""
     decoder, scored = target.tree, forest.scored_rows
-    hidden, pending = decoder(forest.token, forest.attention_layout(batch.page_table, batch.cached), cache)
+    hidden, pending = decoder(forest.token, _layout(batch, forest), cache)
     live = forest.offsets[-1] if forest.max_depth else (scored >= 0).sum()
-    return Verified(decoder.logits(hidden[scored], live, vocab_size)), pending
+    return Verified(decoder.logits(hidden[scored], live, vocab_size), decoder.shards, vocab_size), pending
 
 
 @jax.jit
 def sample_and_accept(batch: Batch, forest: Forest, verified: Verified) -> tuple[Accepted, Emitted]:
     """Sample the target's token at each scored row, and follow those tokens down the trees."""
-    scored = forest.scored_rows
-    sampled = choose(verified.logits, batch, forest.request[scored], candidate_paths(forest, scored))
+    scored, logits, shards = forest.scored_rows, verified.local_logits, verified.shards
+    sampled = choose(logits, batch, forest.request[scored], candidate_paths(forest, scored), shards)
     accepted = accept(forest, sampled if forest.max_depth else sampled[forest.request])
     on_path = accepted.rows if forest.max_depth else jnp.arange(scored.shape[0])[:, None]
-    reported = jax.tree.map(lambda values: values[on_path], logprobs(verified.logits, sampled, batch.sampling))
+    reported = jax.tree.map(lambda values: values[on_path], logprobs(logits, sampled, batch.sampling, shards))
     accepted = replace(accepted, count=jnp.minimum(accepted.count, batch.room + 1))
     return accepted, Emitted(accepted.count, accepted.tokens, reported)
 
@@ -130,6 +131,10 @@ def commit(
     observer = drafter.tree
     return State(
         slots=state.slots.append(batch, accepted.tokens, accepted.count),
-        cache=state.cache.commit(pending, forest, accepted.keep, batch.page_table),
+        cache=state.cache.commit(pending, _layout(batch, forest), accepted.keep),
         drafter=None if observer is None else observer.observe(state.drafter, batch, forest, verified, accepted),
     )
+
+
+def _layout(batch: Batch, forest: Forest) -> Layout:
+    return Layout.of(forest, batch.page_table, batch.slot, batch.cached)

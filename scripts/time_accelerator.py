@@ -14,13 +14,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from forest_jax import Engine, SamplingParams
+from forest_jax.config import MeshConfig
+from forest_jax.engine.mesh import pick_mesh
 from forest_jax.engine.trial import run_trial, stage_milliseconds
 from forest_jax.forest.packing import pack_known
-from forest_jax.models.architecture import parse_architecture
-from forest_jax.models.backends import select_backends
+from forest_jax.forest.shards import WHOLE
+from forest_jax.models.backends import Needs, select_backends
 from forest_jax.models.decoder import Decoder
-from forest_jax.models.layers import Builder, WeightSpec
+from forest_jax.models.families import parse_architecture
+from forest_jax.models.layers import Builder
 from forest_jax.models.model import Model, ModelInfo
+from forest_jax.models.weights import WeightSpec
 from pallas_kernels.tree_attention import TreeLayout, tree_attention
 
 LAYERS, PAGE_SIZE, DTYPE = 12, 64, jnp.dtype("bfloat16")
@@ -82,14 +86,11 @@ def random_model() -> Model:
     architecture, keys = parse_architecture(QWEN3_8B, "random"), iter(jax.random.split(jax.random.key(0), 999))
 
     def fetch(spec: WeightSpec) -> jax.Array:
-        first, *_ = shapes = list(spec.tensors.values())
-        shape = (sum(rows for rows, *_ in shapes), *first[1:])
-        return jax.random.normal(next(keys), shape, spec.dtype) * 0.02 + (len(shape) == 1)
+        return jax.random.normal(next(keys), spec.shape, spec.dtype) * 0.02 + (len(spec.shape) == 1)
 
-    backends = select_backends(architecture, DTYPE, jax.devices()[0], PAGE_SIZE)
-    return Model(
-        ModelInfo("random", architecture, None, frozenset()), Decoder(Builder(fetch, DTYPE, backends), architecture)
-    )
+    backends = select_backends(Needs(architecture, DTYPE, PAGE_SIZE, 1), jax.devices()[0], {})
+    decoder = Decoder(Builder(fetch, architecture, DTYPE, backends, WHOLE))
+    return Model(ModelInfo("random", architecture, None, frozenset()), decoder, pick_mesh(MeshConfig()))
 
 
 def time_rounds(model: Model, requests: int, budget: int) -> None:

@@ -7,11 +7,13 @@ from hypothesis import settings
 
 from forest_jax import Engine, load_model
 from forest_jax.engine.compilation import use_persistent_cache
+from forest_jax.round import draft
 from tests.tiny import NaiveModel, write_checkpoint
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+jax.config.update("jax_num_cpu_devices", 8)
 use_persistent_cache()
 
 
@@ -64,3 +66,33 @@ def engine(make_engine):
 @pytest.fixture(scope="module")
 def plain(make_engine):
     return make_engine("none", max_concurrency=1)
+
+
+@pytest.fixture
+def pools_of(monkeypatch):
+    """Runs an engine, and returns each (known text, {path: priority}) that its drafter was asked for and offered."""
+
+    def run(engine, prompts, params=None):
+        seen, runner = [], engine._loop.runner
+
+        def spy(shape, name, stage, *arguments, **options):
+            result = stage(*arguments, **options)
+            if stage is draft:
+                batch, pool = arguments[2], result[0]
+                for lane, length in enumerate(batch.length.tolist()):
+                    tokens, parents, priorities = (a[lane].tolist() for a in (pool.token, pool.parent, pool.priority))
+                    paths = []
+                    for token, parent in zip(tokens, parents, strict=True):
+                        paths.append((*paths[parent], token) if parent >= 0 else (token,))
+                    offered = [(path, p) for path, p in zip(paths, priorities, strict=True) if p > float("-inf")]
+                    assert len(dict(offered)) == len(offered), "equal siblings"
+                    if length:
+                        seen.append((tuple(batch.text[lane].tolist()[:length]), dict(offered)))
+            return result
+
+        with monkeypatch.context() as patch:
+            patch.setattr(runner, "_call", spy)
+            engine.generate(prompts, params)
+        return seen
+
+    return run

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import tokenizers
 from safetensors.numpy import load_file, save_file
+from scipy import special
 
 TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}{% if add_generation_prompt %}>{% endif %}"
 
@@ -97,6 +98,20 @@ class NaiveModel:
                 logits[token] -= presence_penalty * (token in output) + frequency_penalty * output.count(token)
             output.append(int(logits.argmax()))
         return output
+
+
+def naive_beam(model, text, beam, room):
+    pool, frontier = {}, {(): 0.0}
+    for _ in range(min(beam.depth, room)):
+        level = {}
+        for path, priority in frontier.items():
+            edges = special.log_softmax(beam.sharpness * model.logits([*text, *path]))
+            level |= {(*path, int(token)): priority + edges[token] for token in np.argsort(-edges)[: beam.children]}
+        pool |= level
+        frontier = {path: level[path] for path in sorted(level, key=level.get, reverse=True)[: beam.width]}
+        if np.exp(list(frontier.values())).sum() < beam.stop_below:
+            break
+    return pool
 
 
 def random_prompts(count, seed=0, longest=30, vocab=256):

@@ -19,8 +19,8 @@ from forest_jax.config import Config, SamplingParams
 from forest_jax.config_file import load_config
 from forest_jax.drafters.kinds import NoDrafter
 from forest_jax.engine import setup
-from forest_jax.engine.devices import pick_device
 from forest_jax.engine.engine import Engine
+from forest_jax.engine.mesh import pick_mesh
 from forest_jax.engine.trial import Trial, release, run_trial, stage_milliseconds
 from forest_jax.errors import InputError
 from forest_jax.models.model import Model, Progress
@@ -78,9 +78,9 @@ def run(arguments: argparse.Namespace) -> int:
     rows: list[dict[str, Any]] = []
     names_differ = len({path.name for path in files}) == len(files)
     with ProgressDisplay() as progress:
-        device = pick_device(None)
-        target = setup.load_target(config, device, progress)
-        drafter = config.drafter.load(target, setup.make_loader(config.engine, device, progress))
+        mesh = pick_mesh(config.mesh)
+        target = setup.load_target(config, mesh, progress)
+        drafter = config.drafter.load(target, setup.make_loader(config.engine, mesh, progress))
         for concurrency in concurrencies:
             budget = arguments.nodes_per_request * concurrency if arguments.nodes_per_request else config.forest.budget
             engines = {
@@ -93,11 +93,13 @@ def run(arguments: argparse.Namespace) -> int:
                     "budget": budget,
                 }
                 rows += [load | row for row in _measure(engines, entries, concurrency, arguments.repeats, progress)]
-                setting = {key: engines[arguments.arms[0]].report()[key] for key in ("device", "dtype", "backends")}
+                setting = {
+                    key: engines[arguments.arms[0]].report()[key] for key in ("device", "mesh", "dtype", "backends")
+                }
                 report = {"version": 1, "jax": jax.__version__, **setting, "config": config.model_dump(mode="json")}
                 write_text(arguments.output, json.dumps(report | {"results": rows}, indent=2) + "\n")
     print_tables(rows, sys.stdout)
-    plot(rows, f"{target.info.name} on {device.device_kind}", picture)
+    plot(rows, f"{target.info.name} on {mesh.local_devices[0].device_kind}", picture)
     say(f"Wrote {arguments.output} and {picture}")
     return 0
 

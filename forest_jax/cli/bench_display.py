@@ -9,7 +9,7 @@ from rich.table import Table
 
 from forest_jax.cli.terminal import printable
 
-_STAGES = ("draft", "grow", "pack", "verify", "accept", "commit", "prefill")
+_STAGES = ("draft", "grow", "pack", "verify", "accept", "commit", "round", "prefill")
 
 Row = dict[str, Any]
 
@@ -35,7 +35,9 @@ def print_tables(rows: list[Row], file: TextIO) -> None:
             table.add_row("same tokens as plain", *(f"{row['same_as_plain']:.0%}" for row in arms))
         table.add_section()
         for stage in _STAGES:
-            times = (row["stage_milliseconds"].get(stage) for row in arms)
+            times = [row["stage_milliseconds"].get(stage) for row in arms]
+            if not any(times):
+                continue
             label = f"{stage}, ms a {'prompt' if stage == 'prefill' else 'round'}"
             table.add_row(label, *("-" if time is None else f"{time:.2f}" for time in times))
         console.print(table)

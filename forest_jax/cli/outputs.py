@@ -1,6 +1,7 @@
 """Files that a command writes."""
 
 import os
+import uuid
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -35,7 +36,7 @@ def write_text(path: Path, text: str) -> None:
             stream.write(content)
         return
     path = path.resolve()
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")  # several hosts may share the folder
     partial.touch(path.stat().st_mode & 0o777 if path.exists() else 0o666)
     partial.write_bytes(content)
     partial.replace(path)

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from forest_jax.forest.growth import Pool
 from forest_jax.forest.selection import top_k
+from forest_jax.forest.shards import WHOLE, Shards
 
 Carry = TypeVar("Carry")
 
@@ -34,11 +35,11 @@ class Beam:
     stop_below: float
 
     def best_edges(
-        self, scores: Float[Array, "rows tokens"]
+        self, scores: Float[Array, "rows tokens"], shards: Shards = WHOLE
     ) -> tuple[Int[Array, "rows children"], Float[Array, "rows children"]]:
         """The columns with the highest perturbed scores, and their log probabilities of acceptance."""
-        best, column = top_k(scores, self.children)
-        total = jnp.exp(self.sharpness * (scores - best[:, :1])).sum(1, keepdims=True)
+        best, column = shards.top_k(scores, self.children)
+        total = shards.sum(jnp.exp(self.sharpness * (scores - best[:, :1])).sum(1, keepdims=True))
         return column, self.sharpness * (best - best[:, :1]) - jnp.log(total)
 
 
@@ -67,10 +68,12 @@ def search(
     first: Edges,
     expand: Callable[[Carry, Frontier], tuple[Edges, Carry]],
     carry: Carry,
+    shards: Shards = WHOLE,
 ) -> Pool:
     """Pool the anchors' children, `first`, and the children of the best `beam.width` nodes of each later level.
 
     A request's candidates do not depend on the other requests. `expand` runs until every request has stopped.
+    `shards` are the devices that it spreads over.
     """
     requests, per_level = room.shape[0], beam.width * beam.children
     size = beam.children + (beam.depth - 1) * per_level
@@ -103,7 +106,7 @@ def search(
     pool, frontier = descend(pool, anchors, first, 0)
     if beam.depth == 1:
         return pool
-    return lax.while_loop(lambda state: state[1].size.any(), step, (pool, frontier, carry))[0]
+    return lax.while_loop(lambda state: shards.any(state[1].size > 0), step, (pool, frontier, carry))[0]
 
 
 def _next_frontier(

@@ -1,5 +1,6 @@
 """A small language model as the drafter."""
 
+import functools
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -13,13 +14,15 @@ from forest_jax.forest.batch import Batch
 from forest_jax.forest.growth import Pool
 from forest_jax.forest.packing import Forest, pack_known
 from forest_jax.forest.sampling import select
-from forest_jax.models.cache import Capacity, KVCache, Pending
+from forest_jax.models.cache import Cache, Capacity, Layout, Pending
 from forest_jax.models.decoder import Decoder
+from forest_jax.models.rows import Earlier
 from pallas_kernels.tree_attention import TreeLayout
+from pallas_kernels.tree_scan import ScanLayout
 
 
 class _Levels(NamedTuple):
-    """The keys of the levels run so far. Each is seen by the places `start:end` of the current frontier."""
+    """The nodes of the levels run so far. Each is seen by the places `start:end` of the current frontier."""
 
     pending: Pending
     start: Int[Array, "requests levels width"]
@@ -43,38 +46,52 @@ class LMDrafter(Drafter):
     def max_lag(self) -> int:
         return self.beam.depth + 1  # a whole accepted path and the target's token after it
 
-    def init_state(self, capacity: Capacity) -> KVCache:
+    def init_state(self, capacity: Capacity) -> Cache:
         return self.decoder.empty_cache(capacity)
 
-    def catch_up(self, state: KVCache, batch: Batch, missed: Forest) -> KVCache:
+    def catch_up(self, state: Cache, batch: Batch, missed: Forest) -> Cache:
         return self._consume(state, batch, missed)[1]
 
-    def draft(self, state: KVCache, batch: Batch) -> tuple[Pool, KVCache]:
+    def draft(self, state: Cache, batch: Batch) -> tuple[Pool, Cache]:
         requests, beam = batch.length.shape[0], self.beam
         logits, cache = self.anchor_logits(state, batch)
-        token, logprob = select(beam.best_edges, logits, batch, jnp.arange(requests), jnp.full((requests, 1), -1))
+        token, logprob = self._best_edges(logits, batch, jnp.arange(requests), jnp.full((requests, 1), -1))
         unseen = jnp.zeros((requests, max(beam.depth - 1, 1), beam.width), jnp.int32)
         levels = _Levels(self.decoder.empty_pending(unseen.size), unseen, unseen)
 
         def expand(levels: _Levels, frontier: Frontier) -> tuple[Edges, _Levels]:
             return self._expand(cache, batch, levels, frontier)
 
-        return search(beam, batch.room, Edges(token[:, None], logprob[:, None]), expand, levels), cache
+        first = Edges(token[:, None], logprob[:, None])
+        return search(beam, batch.room, first, expand, levels, self.decoder.shards), cache
 
-    def anchor_logits(self, cache: KVCache, batch: Batch) -> tuple[Float[Array, "requests vocabulary"], KVCache]:
+    def anchor_logits(self, cache: Cache, batch: Batch) -> tuple[Float[Array, "requests vocabulary"], Cache]:
         """Consume the missed tokens, and predict the one after each anchor."""
         requests = batch.length.shape[0]
         missed = pack_known(batch.text, batch.drafted, batch.length, requests * self.max_lag)
         hidden, cache = self._consume(cache, batch, missed)
         return self.decoder.logits(hidden[missed.anchor], jnp.int32(requests), self.vocab_size), cache
 
-    def _consume(self, cache: KVCache, batch: Batch, missed: Forest) -> tuple[Float[Array, "rows hidden"], KVCache]:
-        hidden, pending = self.decoder(missed.token, missed.attention_layout(batch.page_table, batch.drafted), cache)
+    def _consume(self, cache: Cache, batch: Batch, missed: Forest) -> tuple[Float[Array, "rows hidden"], Cache]:
+        layout = Layout.of(missed, batch.page_table, batch.slot, batch.drafted)
+        hidden, pending = self.decoder(missed.token, layout, cache)
         # Depending on the output puts the writes after the reads. Otherwise XLA copies the whole cache.
         sound = missed.is_live & jnp.isfinite(hidden[:, 0])
-        return hidden, cache.commit(pending, missed, sound, batch.page_table)
+        return hidden, cache.commit(pending, layout, sound)
 
-    def _expand(self, cache: KVCache, batch: Batch, levels: _Levels, frontier: Frontier) -> tuple[Edges, _Levels]:
+    def _best_edges(
+        self,
+        logits: Float[Array, "rows columns"],
+        batch: Batch,
+        request: Int[Array, "rows"],
+        path: Int[Array, "rows depth"],
+    ) -> tuple[Int[Array, "rows children"], Float[Array, "rows children"]]:
+        shards = self.decoder.shards
+        return select(
+            functools.partial(self.beam.best_edges, shards=shards), logits, batch, request, path, None, shards
+        )
+
+    def _expand(self, cache: Cache, batch: Batch, levels: _Levels, frontier: Frontier) -> tuple[Edges, _Levels]:
         requests, depths, width = levels.start.shape
         level, place = frontier.depth - 1, jnp.arange(width, dtype=jnp.int32)
 
@@ -88,7 +105,7 @@ class LMDrafter(Drafter):
         rows = pack_known(frontier.token, jnp.zeros_like(frontier.size), frontier.size, requests * width)
         request, node = rows.request, rows.position
         key_position = batch.length[:, None, None] + jnp.arange(depths)[:, None]
-        layout = TreeLayout(
+        attention = TreeLayout(
             page_table=batch.page_table,
             context_length=batch.length,
             query_offsets=rows.offsets,
@@ -99,9 +116,30 @@ class LMDrafter(Drafter):
             key_end=end.ravel(),
             key_position=jnp.broadcast_to(key_position, start.shape).ravel(),
         )
-        key_rows = jnp.where(rows.is_live, (request * depths + level) * width + node, start.size)
-        hidden, pending = self.decoder(rows.token, layout, cache, levels.pending, key_rows)
+        places = jnp.where(rows.is_live, (request * depths + level) * width + node, start.size)
+        scan, path_places = _paths(batch, rows, start, end, frontier.depth)
+        path_ends = (jnp.arange(places.shape[0]) + 1) * frontier.depth - 1
+        earlier = Earlier(places, path_places, path_ends)
+        hidden, pending = self.decoder(rows.token, Layout(attention, scan), cache, (levels.pending, earlier))
         logits = self.decoder.logits(hidden, rows.offsets[-1], self.vocab_size)
-        token, logprob = select(self.beam.best_edges, logits, batch, request, frontier.path[request, node])
+        token, logprob = self._best_edges(logits, batch, request, frontier.path[request, node])
         row = rows.offsets[:-1, None] + place
         return Edges(token[row], logprob[row]), _Levels(pending, start, end)
+
+
+def _paths(
+    batch: Batch,
+    rows: Forest,
+    start: Int[Array, "requests levels width"],
+    end: Int[Array, "requests levels width"],
+    depth: Int[Array, ""],
+) -> tuple[ScanLayout, Int[Array, "path_rows"]]:
+    """Each row's path of `depth` nodes as a tree of its own, for recurrent layers, and those nodes' places."""
+    _, depths, width = start.shape
+    index = jnp.arange(start.size, dtype=jnp.int32)
+    row, level = jnp.divmod(index, depth)
+    request, node = rows.request[row], rows.position[row, None]
+    ancestor = ((start[request, level] <= node) & (node < end[request, level])).argmax(1)
+    parent = jnp.where(level > 0, index - 1, -1)
+    layout = ScanLayout(batch.slot, batch.length == 0, rows.offsets * depth, parent, (row + 1) * depth)
+    return layout, (request * depths + level) * width + ancestor

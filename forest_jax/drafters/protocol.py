@@ -1,6 +1,6 @@
 """What the engine asks of a drafter."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import jax
@@ -10,6 +10,7 @@ from forest_jax.forest.acceptance import Accepted
 from forest_jax.forest.batch import Batch
 from forest_jax.forest.growth import Pool
 from forest_jax.forest.packing import Forest
+from forest_jax.forest.shards import Shards
 from forest_jax.models.cache import Capacity
 
 
@@ -19,16 +20,26 @@ class Verified:
     """What the target computed for a forest.
 
     Attributes:
-        logits: for the forest's `scored_rows`.
+        local_logits: this device's columns of `logits`. Columns past the vocabulary hold a very low value.
+        shards: the devices that share the columns, with `sum`, `max` and `top_k` over all of them.
+        vocab_size: the columns that are tokens.
     """
 
-    logits: Float[Array, "scored vocabulary"]
+    local_logits: Float[Array, "scored columns"]
+    shards: Shards = field(metadata={"static": True})
+    vocab_size: int = field(metadata={"static": True})
+
+    @property
+    def logits(self) -> Float[Array, "scored vocabulary"]:
+        """For the forest's `scored_rows`. On a mesh with a `tensor` axis, reading this gathers them."""
+        return self.shards.gather(self.local_logits)[:, : self.vocab_size]
 
 
 class Drafter(Protocol):
     """A pytree of weights with pure methods over an explicit state. Nothing that it does can change the output.
 
-    Subclass it to inherit the defaults, which suit a drafter without state.
+    Subclass it to inherit the defaults, which suit a drafter without state. On a mesh, every device runs it on the
+    requests of its `data` shard, with a state of its own.
     """
 
     @property

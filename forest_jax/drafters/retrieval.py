@@ -69,8 +69,8 @@ class RetrievalDrafter(Drafter):
         self, state: SuccessorTable, batch: Batch, forest: Forest, verified: Verified, accepted: Accepted
     ) -> SuccessorTable:
         row = forest.scored_rows
-        best, successor = top_k(verified.logits, state.token.shape[1])
-        total = jnp.exp(verified.logits - best[:, :1]).sum(1, keepdims=True)
+        best, successor = verified.shards.top_k(verified.local_logits, state.token.shape[1])
+        total = verified.shards.sum(jnp.exp(verified.local_logits - best[:, :1]).sum(1, keepdims=True))
         token, usable = forest.token[row], (row >= 0) & forest.is_live[row] & jnp.isfinite(total[:, 0])
         # Of the rows with one token, the last accepted one is written, or else the last.
         rank = jnp.where(usable, row + accepted.keep[row] * forest.token.shape[0], -1)

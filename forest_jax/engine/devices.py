@@ -1,31 +1,18 @@
-"""Which device to run on, and how much memory it has to spare."""
+"""What the machine has: its accelerator, and memory to spare."""
 
 import functools
 import logging
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import jax
-
-from forest_jax.errors import InputError
 
 logger = logging.getLogger(__name__)
 
 _GOOGLE_PCI_VENDOR = "0x1ae0"
 _TPU_PCI_DEVICES = ("0x0027", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076")  # v3, v4, v5p, v5e, v6e, 7x
-
-
-def pick_device(mesh: jax.sharding.Mesh | None) -> jax.Device:
-    """The mesh's one device, or JAX's first."""
-    if mesh is not None:
-        if mesh.size != 1:
-            raise InputError(f"the mesh has {mesh.size} devices, but this version runs on one")
-        return mesh.devices.flat[0]
-    device = jax.local_devices()[0]
-    if device.platform == "cpu":
-        _warn_of_unused_accelerator()
-    return device
 
 
 def installed_accelerator(root: Path = Path("/")) -> str | None:
@@ -40,7 +27,8 @@ def installed_accelerator(root: Path = Path("/")) -> str | None:
 
 
 @functools.cache
-def _warn_of_unused_accelerator() -> None:
+def warn_of_unused_accelerator() -> None:
+    """For a process that runs on the CPU."""
     if extra := installed_accelerator():
         platforms = os.environ.get("JAX_PLATFORMS")
         advice = f"JAX_PLATFORMS is {platforms!r}" if platforms else f"install forest-jax with the extra [{extra}]"
@@ -49,11 +37,16 @@ def _warn_of_unused_accelerator() -> None:
         )
 
 
-def spare_memory(device: jax.Device) -> int:
-    """Bytes that caches may take, leaving room for a round's temporaries."""
-    if stats := device.memory_stats():
-        return int(0.85 * stats["bytes_limit"]) - stats["bytes_in_use"]
-    return int(0.7 * free_host_memory())
+def spare_memory(devices: Sequence[jax.Device]) -> int:
+    """Bytes that caches may take on each of this host's devices."""
+    if all(stats := [device.memory_stats() for device in devices]):
+        return min(cache_allowance(each["bytes_limit"], each["bytes_in_use"]) for each in stats)
+    return int(0.7 * free_host_memory()) // len(devices)
+
+
+def cache_allowance(limit: int, in_use: int) -> int:
+    """Bytes of an accelerator that caches may take, leaving room for a round's temporaries."""
+    return int(0.85 * limit) - in_use
 
 
 def free_host_memory(root: Path = Path("/")) -> int:

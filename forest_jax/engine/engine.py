@@ -3,7 +3,6 @@
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict
 from typing import Any
 
 import jax
@@ -11,24 +10,27 @@ import jax
 from forest_jax.config import Config, SamplingParams
 from forest_jax.config_file import ConfigSource, load_config
 from forest_jax.drafters.protocol import Drafter
-from forest_jax.engine import setup
-from forest_jax.engine.buckets import Buckets
+from forest_jax.engine import setup, sizing
 from forest_jax.engine.compilation import CompileCounter, use_persistent_cache
-from forest_jax.engine.devices import pick_device
+from forest_jax.engine.devices import spare_memory
 from forest_jax.engine.intake import Intake, Prompt
 from forest_jax.engine.loop import Loop
+from forest_jax.engine.mesh import pick_mesh
 from forest_jax.engine.request import Result, Update
-from forest_jax.engine.runner import Runner
+from forest_jax.engine.runner import MeshRunner, Runner
 from forest_jax.errors import InputError
-from forest_jax.flat import Flat
+from forest_jax.models import hosts
 from forest_jax.models.model import Model, Progress, no_progress
-from forest_jax.round import Models
+from forest_jax.models.sharding import check_divides
 
 Params = SamplingParams | Sequence[SamplingParams | None] | None
 
 
 class Engine:
-    """Decodes prompts with one target, and gives the tokens that plain decoding would. Use it from one thread."""
+    """Decodes prompts with one target, and gives the tokens that plain decoding would. Use it from one thread.
+
+    On a mesh of several hosts, each builds an engine, makes the same calls, and gets all results.
+    """
 
     def __init__(
         self,
@@ -52,23 +54,26 @@ class Engine:
         config = config if isinstance(config, Config) else load_config(config or {})
         if config.target is not None:
             raise InputError("target: the config names one, and a model was passed; use Engine.from_config")
-        device = setup.device_of(model) if mesh is None else pick_device(mesh)
-        setup.check_loaded(model, config.engine, device)
+        mesh = pick_mesh(config.mesh, model.mesh if mesh is None else mesh)
+        setup.check_loaded(model, config.engine, mesh)
+        check_divides(model.info.architecture, model.info.name, *mesh.devices.shape)
         if config.engine.compilation_cache:
             use_persistent_cache()
-        built = setup.make_drafter(config, model, drafter, setup.make_loader(config.engine, device, progress))
-        models = Models(Flat(model.decoder), Flat(built), model.info.vocab_size)
-        capacity = setup.plan_capacity(config.engine, model.info, models, device)
-        chunk = config.engine.prefill_chunk or setup.default_prefill_chunk(capacity, device)
-        buckets = Buckets.plan(capacity.slots, chunk, config.forest, setup.pool_size(models, capacity))
+        models = setup.assemble_models(config, model, drafter, setup.make_loader(config.engine, mesh, progress))
+        capacity = sizing.agreed_capacity(config.engine, model, models, spare_memory(mesh.local_devices))
+        buckets = sizing.plan_buckets(config, model, models, capacity)
+        search = config.drafter.model_dump(exclude={"model"})  # each host may keep the weights in a folder of its own
+        hosts.require_same(mesh, "settings", (capacity, buckets, config.engine.max_concurrency, search))
 
         self._intake = Intake(model.info, config, capacity.max_context)
-        self._loop = Loop(Runner(models, capacity, device), buckets)
+        runner = (Runner if mesh.size == 1 else MeshRunner)(models, capacity, mesh)
+        self._loop = Loop(runner, buckets, config.engine.max_concurrency)
         self._loop.warm_up(progress)
         self._setting = {
-            "device": device.device_kind,
+            "device": mesh.local_devices[0].device_kind,
+            "mesh": dict(mesh.shape),
             "dtype": model.decoder.dtype.name,
-            "backends": asdict(model.decoder.backends),
+            "backends": model.decoder.backends.in_use,
         }
         self._compiles = CompileCounter()
         self._tokens = self._rounds = 0
@@ -89,7 +94,7 @@ class Engine:
         Args:
             config: a YAML file, the name of a preset, or a mapping of sections.
             overrides: changes to it, each as `key.path=value`.
-            mesh: the device to use; JAX's first by default.
+            mesh: the devices to use, with the axes `data` and `tensor`; by default those of the config's `mesh`.
             progress: as for the constructor.
 
         Raises:
@@ -97,7 +102,7 @@ class Engine:
         """
         start = time.perf_counter()
         settings = load_config(config, overrides)
-        model = setup.load_target(settings, pick_device(mesh), progress)
+        model = setup.load_target(settings, pick_mesh(settings.mesh, mesh), progress)
         engine = cls(model, settings.model_copy(update={"target": None}), progress=progress)
         engine._startup_seconds = time.perf_counter() - start
         return engine
@@ -122,6 +127,9 @@ class Engine:
             raise InputError(f"params must be one SamplingParams, or one for each of the {len(prompts)} prompts")
         outbox: deque[Update] = deque()
         requests = [self._intake.request(i, prompt, each[i], outbox) for i, prompt in enumerate(prompts)]
+        if (mesh := self._loop.runner.mesh).is_multi_process:
+            asked = [(r.tokens, r.params, r.seed, r.limit, sorted(r.stop_ids)) for r in requests]
+            hosts.require_same(mesh, "prompts or sampling settings", asked)
         self._loop.scheduler.waiting.extend(request for request in requests if not request.finished)
         unfinished = len(requests)
         try:

@@ -1,6 +1,6 @@
 """The host loop: schedule, run, hand out tokens."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 
 from forest_jax.config import SamplingParams
@@ -10,6 +10,7 @@ from forest_jax.engine.runner import Runner
 from forest_jax.engine.scheduler import Scheduler, Work
 from forest_jax.engine.text_stream import TextStream
 from forest_jax.forest.sampling import Logprobs
+from forest_jax.forest.shards import DATA
 from forest_jax.models.model import Progress
 from forest_jax.round import Shape
 
@@ -17,9 +18,9 @@ from forest_jax.round import Shape
 class Loop:
     """Drives one runner with one scheduler."""
 
-    def __init__(self, runner: Runner, buckets: Buckets) -> None:
+    def __init__(self, runner: Runner, buckets: Buckets, max_concurrency: int) -> None:
         self.runner, self.buckets = runner, buckets
-        self.scheduler = Scheduler(runner.capacity)
+        self.scheduler = Scheduler(runner.capacity, runner.mesh.shape[DATA], max_concurrency)
         drafter = runner.models.drafter.tree if buckets.decode[-1].budget else None
         self._depth, self._max_lag = (0, None) if drafter is None else (drafter.max_depth, drafter.max_lag)
         self._owes_draft = False
@@ -32,12 +33,12 @@ class Loop:
             for request in self.scheduler.admit():
                 self.runner.start(request)
         if work := self.scheduler.prefill(self.buckets.prefill[-1].rows):
-            self.run(work, self.buckets.for_prefill(sum(length - request.cached for request, length, _ in work)))
+            self.run(work, self.buckets.for_prefill(_busiest_shard(work)))
             self._owes_draft = self._depth > 0
         else:
             self.catch_up()
             work = self.scheduler.decode(self._depth)
-            self.run(work, self.buckets.for_decode(len(work)))
+            self.run(work, self.buckets.for_decode(max(len(shard.running) for shard in self.scheduler.shards)))
             self._owes_draft = False
 
     def catch_up(self) -> None:
@@ -83,6 +84,14 @@ class Loop:
         nobody.slot = self.runner.capacity.slots
         self.runner.start(nobody)
         progress("Compiling", len(shapes) + 1, len(shapes) + 1)
+
+
+def _busiest_shard(work: Sequence[Work]) -> int:
+    """The most known tokens that any data shard gets."""
+    rows = Counter[int]()
+    for request, length, _ in work:
+        rows[request.shard] += length - request.cached
+    return max(rows.values())
 
 
 def _logprobs(reported: Logprobs, lane: int, count: int, top: int | None) -> list[TokenLogprob]:

@@ -83,6 +83,7 @@ class Request:
     finished: bool = False
 
     # What it holds while it runs. Preemption resets these.
+    shard: int = 0
     slot: int = -1
     pages: list[int] = field(default_factory=list)
     cached: int = 0

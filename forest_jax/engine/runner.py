@@ -3,62 +3,22 @@
 import functools
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import fields
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh, SingleDeviceSharding
 
-from forest_jax.config import SamplingParams
 from forest_jax.engine.request import Request
 from forest_jax.engine.scheduler import Work
-from forest_jax.forest.batch import Batch, Sampling, Schedule, Slots
+from forest_jax.engine.spread import Spread
+from forest_jax.engine.state import build_schedule, fill_slot, initial_state, slot_contents
+from forest_jax.forest.batch import Batch, Schedule, Slots
+from forest_jax.forest.shards import DATA
 from forest_jax.models.cache import Capacity
 from forest_jax.round import Emitted, Models, Shape, State, catch_up, run_round
 
-
-def initial_state(models: Models, capacity: Capacity) -> State:
-    """Empty texts and caches."""
-    blank = slot_contents([], 0, SamplingParams(), (0, 0), capacity.max_context)
-    drafter = models.drafter.tree
-    return State(
-        slots=jax.tree.map(lambda value: jnp.repeat(value[None], capacity.slots, axis=0), blank),
-        cache=models.target.tree.empty_cache(capacity),
-        drafter=None if drafter is None else drafter.init_state(capacity),
-    )
-
-
-def build_schedule(work: Sequence[Work], requests: int, capacity: Capacity) -> Schedule:
-    """The host's arrays for one round, padded to `requests`."""
-    numbers = np.tile(np.array([[capacity.slots], [0], [0], [0], [-1]], np.int32), requests)
-    page_table = np.zeros((requests, -(-capacity.max_context // capacity.page_size)), np.int32)
-    for lane, (request, length, room) in enumerate(work):
-        numbers[:, lane] = request.slot, length, request.cached, request.drafted, room
-        page_table[lane, : len(request.pages)] = request.pages
-    return Schedule._make([*numbers, page_table])
-
-
-def slot_contents(
-    tokens: list[int], prompt_length: int, params: SamplingParams, seed: tuple[int, int], context: int
-) -> Slots:
-    """One request's entry in each array of `Slots`."""
-    settings: dict[str, Any] = {
-        "seed": np.array(seed, np.uint32),
-        "top_k": np.int32(params.top_k),
-        "wants_logprobs": np.bool_(params.logprobs is not None),
-    }
-    settings |= {f.name: np.float32(getattr(params, f.name)) for f in fields(Sampling) if f.name not in settings}
-    text = np.zeros(context, np.int32)
-    text[: len(tokens)] = tokens
-    return Slots(text, np.int32(prompt_length), Sampling(**settings))  # type: ignore[arg-type]
-
-
-@functools.partial(jax.jit, donate_argnames="slots")
-def _fill_slot(slots: Slots, slot: jax.Array, contents: Slots) -> Slots:
-    return jax.tree.map(lambda whole, part: whole.at[slot].set(part, mode="drop"), slots, contents)
-
-
+_fill_slot = jax.jit(fill_slot, donate_argnames="slots")
 _gather = jax.jit(Slots.gather)
 
 
@@ -73,11 +33,10 @@ class Timing(NamedTuple):
 class Runner:
     """The only object that talks to the device."""
 
-    def __init__(self, models: Models, capacity: Capacity, device: jax.Device) -> None:
-        self.models, self.capacity = models, capacity
+    def __init__(self, models: Models, capacity: Capacity, mesh: Mesh) -> None:
+        self.models, self.capacity, self.mesh = models, capacity, mesh
         # While this is a list, the host waits for each stage and notes its time there.
         self.timings: list[Timing] | None = None
-        self._allocate = jax.jit(initial_state, static_argnums=1, out_shardings=jax.device_put(0, device).sharding)
         self._state: State | None = None
 
     @property
@@ -96,7 +55,7 @@ class Runner:
         contents = slot_contents(
             request.tokens, request.prompt_length, request.params, request.seed, self.capacity.max_context
         )
-        self._state = self.state._replace(slots=_fill_slot(self.state.slots, np.int32(request.slot), contents))
+        self._state = self.state._replace(slots=self._fill_slot(request, contents))
 
     def catch_up(self, work: Sequence[Work], shape: Shape) -> None:
         """Prefill the drafter."""
@@ -105,15 +64,21 @@ class Runner:
         self._state = self.state._replace(drafter=drafter)
 
     def run(self, work: Sequence[Work], shape: Shape) -> Emitted:
-        """One round. Waits for its tokens but not for its commit."""
+        """One round, with its tokens in the order of the work. Waits for them but not for the commit."""
         batch, call = self.batch(work, shape.requests), functools.partial(self._call, shape)
         self._state, emitted = run_round(self.models, self.state, batch, shape, call)
-        wants_logprobs = any(item.request.params.logprobs is not None for item in work)
-        return jax.device_get(emitted if wants_logprobs else emitted._replace(logprobs=None))  # type: ignore[arg-type]
+        return _fetch(emitted, work)
 
     def batch(self, work: Sequence[Work], requests: int) -> Batch:
         """The device's view of some work."""
         return _gather(self.state.slots, build_schedule(work, requests, self.capacity))
+
+    @functools.cached_property
+    def _allocate(self) -> Callable[[Models, Capacity], State]:
+        return jax.jit(initial_state, static_argnums=1, out_shardings=SingleDeviceSharding(self.mesh.devices.flat[0]))
+
+    def _fill_slot(self, request: Request, contents: Slots) -> Slots:
+        return _fill_slot(self.state.slots, np.int32(request.slot), contents)
 
     def _call(self, shape: Shape, name: str, stage: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self.timings is None:
@@ -122,3 +87,41 @@ class Runner:
         result = jax.block_until_ready(stage(*args, **kwargs))
         self.timings.append(Timing(shape, name, time.perf_counter() - start))
         return result
+
+
+class MeshRunner(Runner):
+    """The same on several devices. Each data shard gets the work of its own requests."""
+
+    def __init__(self, models: Models, capacity: Capacity, mesh: Mesh) -> None:
+        super().__init__(models, capacity, mesh)
+        self.spread = Spread.of(models, mesh)
+
+    def catch_up(self, work: Sequence[Work], shape: Shape) -> None:
+        schedules = self.schedules(work, shape.requests)
+        self._state = self._call(shape, "draft", self.spread.catch_up, self.models, self.state, schedules, shape.rows)
+
+    def run(self, work: Sequence[Work], shape: Shape) -> Emitted:
+        schedules = self.schedules(work, shape.requests)
+        self._state, emitted = self._call(shape, "round", self.spread.run, self.models, self.state, schedules, shape)
+        lanes = [iter(range(shard * shape.requests, len(emitted.counts))) for shard in range(self.mesh.shape[DATA])]
+        order = np.array([next(lanes[item.request.shard]) for item in work], int)
+        return jax.tree.map(lambda values: values[order], _fetch(emitted, work))
+
+    def schedules(self, work: Sequence[Work], requests: int) -> Schedule:
+        """Those of all data shards, stacked."""
+        shares = ([item for item in work if item.request.shard == shard] for shard in range(self.mesh.shape[DATA]))
+        each = [build_schedule(share, requests, self.capacity) for share in shares]
+        return Schedule._make(np.stack(arrays) for arrays in zip(*each, strict=True))
+
+    @functools.cached_property
+    def _allocate(self) -> Callable[[Models, Capacity], State]:
+        return self.spread.allocate
+
+    def _fill_slot(self, request: Request, contents: Slots) -> Slots:
+        slots = np.where(np.arange(self.mesh.shape[DATA]) == request.shard, request.slot, self.capacity.slots)
+        return self.spread.fill_slot(self.state.slots, slots.astype(np.int32), contents)
+
+
+def _fetch(emitted: Emitted, work: Sequence[Work]) -> Emitted:
+    wants_logprobs = any(item.request.params.logprobs is not None for item in work)
+    return jax.device_get(emitted if wants_logprobs else emitted._replace(logprobs=None))  # type: ignore[arg-type]

@@ -1,28 +1,26 @@
-"""From a config to models in memory and the sizes of their state."""
+"""From a config to models in memory."""
 
-import logging
 import os
-from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 import jax
+from jax.sharding import Mesh, NamedSharding
 
-from forest_jax.config import Config, EngineConfig, TargetConfig
+from forest_jax.config import Config, EngineConfig, MeshConfig, TargetConfig
 from forest_jax.drafters.protocol import Drafter
 from forest_jax.engine.compilation import use_persistent_cache
-from forest_jax.engine.devices import pick_device, spare_memory
-from forest_jax.engine.runner import build_schedule, initial_state
+from forest_jax.engine.mesh import pick_mesh
+from forest_jax.engine.sizing import smallest_capacity
 from forest_jax.errors import InputError
-from forest_jax.models.backends import MatmulBackend
-from forest_jax.models.cache import Capacity
+from forest_jax.flat import Flat
+from forest_jax.forest.shards import DATA
+from forest_jax.models.backends import MatmulBackend, Needs
 from forest_jax.models.model import DType, Loader, Model, ModelInfo, Progress, inspect_model, no_progress
+from forest_jax.models.sharding import check_divides, partition
 from forest_jax.round import Models
 from forest_jax.schema import parse
-from pallas_kernels.tree_attention.api import Backend, unsupported
-
-logger = logging.getLogger(__name__)
-
-_DEFAULT_CONTEXT = 2048
+from pallas_kernels.tree_attention.api import Backend
+from pallas_kernels.tree_scan.api import ScanBackend
 
 
 def load_model(
@@ -31,104 +29,82 @@ def load_model(
     *,
     attention: Backend | Literal["auto"] = "auto",
     matmul: MatmulBackend | Literal["auto"] = "auto",
-    mesh: jax.sharding.Mesh | None = None,
+    scan: ScanBackend | Literal["auto"] = "auto",
+    experts: Backend | Literal["auto"] = "auto",
+    mesh: Mesh | None = None,
+    as_drafter: bool = False,
 ) -> Model:
-    """Load a hub id or a folder, to be an `Engine`'s target or drafter. The arguments are the config's keys."""
+    """Load a hub id or a folder, to be an `Engine`'s target or drafter. The dtype and kernels are the config's keys.
+
+    `mesh` may have the axes `data` and `tensor`. A model that it does not divide is refused, or with `as_drafter`
+    copied whole to every device.
+    """
     target = parse(TargetConfig, {"model": os.fspath(model), "dtype": dtype})
-    settings = parse(EngineConfig, {"attention": attention, "matmul": matmul})
-    return make_loader(settings, pick_device(mesh)).load(inspect_model(target.model), target.dtype)
+    settings = parse(EngineConfig, {"attention": attention, "matmul": matmul, "scan": scan, "experts": experts})
+    mesh, info = pick_mesh(MeshConfig(), mesh), inspect_model(target.model)
+    if not as_drafter:
+        check_divides(info.architecture, info.name, *mesh.devices.shape)
+    return make_loader(settings, mesh).load(info, target.dtype)
 
 
-def make_loader(settings: EngineConfig, device: jax.Device, progress: Progress = no_progress) -> Loader:
+def make_loader(
+    settings: EngineConfig, mesh: Mesh, progress: Progress = no_progress, *, abstract: bool = False
+) -> Loader:
     """The loader for an engine's models."""
-    return Loader(device, settings.page_size, settings.attention, settings.matmul, progress)
+    return Loader(mesh, settings.page_size, settings.kernels, progress, abstract)
 
 
-def load_target(config: Config, device: jax.Device, progress: Progress) -> Model:
-    """Check all that can be checked without weights, then load the config's target."""
+def inspect_target(config: Config, data: int, tensor: int) -> ModelInfo:
+    """The config's target, after the checks that need neither weights nor devices."""
     if config.target is None:
         raise InputError("target.model: is required")
     info = inspect_model(config.target.model)
+    check_divides(info.architecture, info.name, data, tensor)
+    smallest_capacity(config.engine, info, data)
+    return info
+
+
+def load_target(config: Config, mesh: Mesh, progress: Progress) -> Model:
+    """Check all that can be checked without weights, then load the config's target."""
+    info = inspect_target(config, *mesh.devices.shape)
+    assert config.target is not None
     config.drafter.check(info)
-    _smallest_capacity(config.engine, info)
     if config.engine.compilation_cache:
         use_persistent_cache()
-    return make_loader(config.engine, device, progress).load(info, config.target.dtype)
+    return make_loader(config.engine, mesh, progress).load(info, config.target.dtype)
 
 
-def device_of(model: Model) -> jax.Device:
-    """Where a model's weights are."""
-    return next(iter(model.decoder.norm.weight.get_value().devices()))
-
-
-def check_loaded(model: Model, settings: EngineConfig, device: jax.Device) -> None:
+def check_loaded(model: Model, settings: EngineConfig, mesh: Mesh) -> None:
     """Refuse settings that a model in memory can no longer follow."""
-    decoder = model.decoder
-    if device_of(model) != device:
-        raise InputError(f"{model.info.name} is on {device_of(model)}, not on {device}; pass the mesh to load_model")
-    for key in ("attention", "matmul"):
-        wanted, loaded = getattr(settings, key), getattr(decoder.backends, key)
-        if wanted not in ("auto", loaded):
-            raise InputError(f"engine.{key}={wanted}, but {model.info.name} was loaded for {loaded}")
-    if reason := unsupported(
-        decoder.backends.attention, decoder.architecture.head_dim, settings.page_size, decoder.dtype
-    ):
-        raise InputError(f"engine.page_size: {reason}")
+    decoder, name = model.decoder, model.info.name
+    if model.mesh != mesh:
+        places = [f"{m.shape[DATA]}x{m.size // m.shape[DATA]} from {m.devices.flat[0]}" for m in (model.mesh, mesh)]
+        raise InputError(f"{name} is on a mesh of {places[0]}, not {places[1]}; pass the mesh to load_model")
+    kernels = Needs(decoder.architecture, decoder.dtype, settings.page_size, decoder.shards.count).kernels()
+    for key, loaded in decoder.backends.in_use.items():
+        if (wanted := settings.kernels[key]) not in ("auto", loaded):
+            raise InputError(f"engine.{key}={wanted}, but {name} was loaded for {loaded}")
+        if reason := kernels[key].unsupported(loaded):
+            raise InputError(f"engine.page_size: {reason}")
 
 
-def plan_capacity(settings: EngineConfig, info: ModelInfo, models: Models, device: jax.Device) -> Capacity:
-    """Unless the config fixes them, as many pages as all slots can fill, or as fit in memory."""
-    smallest = _smallest_capacity(settings, info)
-    if smallest.max_context > info.architecture.max_positions:
-        trained = info.architecture.max_positions
-        logger.warning("engine.max_context=%d is past the %d positions of %s", smallest.max_context, trained, info.name)
-
-    def state_bytes(pages: int) -> int:
-        state = jax.eval_shape(lambda models: initial_state(models, replace(smallest, pages=pages)), models)
-        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
-
-    fixed = state_bytes(0)
-    page_bytes = state_bytes(1) - fixed
-    fitting = (spare_memory(device) - fixed) // page_bytes
-    least = settings.pages or smallest.pages
-    if fitting < least:
-        key = f"pages={least}" if settings.pages else f"max_context={smallest.max_context}"
-        raise InputError(f"engine.{key} needs {(fixed + least * page_bytes) / 1e9:.1f} GB of cache, more than is free")
-    return replace(smallest, pages=settings.pages or min(fitting, smallest.slots * smallest.pages))
-
-
-def _smallest_capacity(settings: EngineConfig, info: ModelInfo) -> Capacity:
-    """With the pages for one whole context, below which a request could never finish."""
-    context = settings.max_context or min(_DEFAULT_CONTEXT, info.architecture.max_positions)
-    pages = -(-context // settings.page_size)
-    if settings.pages is not None and settings.pages < pages:
-        raise InputError(f"engine.pages={settings.pages} cannot hold engine.max_context={context}, which needs {pages}")
-    return Capacity(settings.max_concurrency, context, pages, settings.page_size)
-
-
-def default_prefill_chunk(capacity: Capacity, device: jax.Device) -> int:
-    """Enough rows to keep the device's arithmetic busy."""
-    return min(256 if device.platform == "cpu" else 1024, capacity.slots * capacity.max_context)
-
-
-def pool_size(models: Models, capacity: Capacity) -> int:
-    """How many candidates the drafter offers for one request."""
-
-    def candidates(models: Models) -> jax.Array:
-        state, drafter = initial_state(models, capacity), models.drafter.tree
-        batch = state.slots.gather(jax.tree.map(jax.numpy.asarray, build_schedule([], 1, capacity)))
-        return jax.numpy.zeros(0) if drafter is None else drafter.draft(state.drafter, batch)[0].token
-
-    return jax.eval_shape(candidates, models).size
-
-
-def make_drafter(config: Config, target: Model, given: Drafter | Model | None, loader: Loader) -> Drafter | None:
-    """The config's drafter, that drafter on a model in memory, or the caller's own."""
+def assemble_models(config: Config, target: Model, given: Drafter | Model | None, loader: Loader) -> Models:
+    """The target with the config's drafter, that drafter on a model in memory, or the caller's own."""
     if given is None or isinstance(given, Model):
         model = given or config.drafter.load(target, loader)
         if model is not None:
-            check_loaded(model, config.engine, loader.device)
-        return config.drafter.build(target, model, branching=config.forest.branching)
-    if "drafter" in config.model_fields_set:
+            check_loaded(model, config.engine, loader.mesh)
+        drafter = config.drafter.build(target, model, branching=config.forest.branching)
+    elif "drafter" in config.model_fields_set:
         raise InputError("drafter: the config describes one, and another was passed")
-    return jax.device_put(given, loader.device)
+    else:
+        drafter = jax.tree.map(lambda leaf: _place(leaf, loader.mesh), given)
+    return Models(Flat(target.decoder), Flat(drafter), target.info.vocab_size)
+
+
+def _place(leaf: Any, mesh: Mesh) -> jax.Array:
+    """Copy an array to every device, unless it is already spread over this mesh."""
+    if mesh.size == 1:
+        return jax.device_put(leaf, mesh.devices.flat[0])
+    spread = getattr(getattr(leaf, "sharding", None), "mesh", None) == mesh
+    return leaf if spread else jax.device_put(leaf, NamedSharding(mesh, partition()))

@@ -44,7 +44,10 @@ def run_trial(engine: Engine, prompts: Sequence[Prompt], params: Params) -> Tria
 
 
 def stage_milliseconds(engine: Engine, prompts: Sequence[Prompt], params: Params) -> dict[str, float]:
-    """Each stage's time in a decoding round, and `prefill` for one prompt. Waiting for each stage slows this run."""
+    """Each stage's time in a decoding round, and `prefill` for one prompt. Waiting for each stage slows this run.
+
+    On a mesh the only stage is `round`.
+    """
     loop, timings = engine._loop, list[Timing]()
     loop.runner.timings = timings
     try:
@@ -52,7 +55,7 @@ def stage_milliseconds(engine: Engine, prompts: Sequence[Prompt], params: Params
     finally:
         loop.runner.timings = None
     decoding = [timing for timing in timings if timing.shape in loop.buckets.decode]
-    rounds = sum(timing.stage == "verify" for timing in decoding)
+    rounds = sum(timing.stage in ("verify", "round") for timing in decoding)
     prefill = sum(timing.seconds for timing in timings) - sum(timing.seconds for timing in decoding)
     milliseconds = {"prefill": 1e3 * prefill / len(prompts)}
     for _, stage, seconds in decoding:

@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Int
 
 from forest_jax.forest.growth import Pool
 from pallas_kernels.tree_attention import TreeLayout
+from pallas_kernels.tree_scan import ScanLayout
 
 
 @jax.tree_util.register_dataclass
@@ -62,6 +63,10 @@ class Forest:
         return TreeLayout(
             page_table, context_length, self.offsets, row, self.position, self.offsets, row, self.end, self.position
         )
+
+    def scan_layout(self, slot: Int[Array, "requests"], context_length: Int[Array, "requests"]) -> ScanLayout:
+        """The layout in which each row continues its parent's recurrent state, and a root that of its slot."""
+        return ScanLayout(slot, context_length == 0, self.offsets, self.parent, self.end, chains=self.max_depth == 0)
 
 
 @functools.partial(jax.jit, static_argnames="rows")

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from forest_jax.forest.batch import Batch, Sampling
 from forest_jax.forest.noise import gumbel_noise
-from forest_jax.forest.selection import top_k
+from forest_jax.forest.shards import WHOLE, Shards
 
 NO_TOKEN = -1
 MAX_LOGPROBS = 20
@@ -36,6 +36,7 @@ def select(
     request: Int[Array, "rows"],
     path: Int[Array, "rows depth"],
     shortlist: Int[Array, "rows tokens"] | None = None,
+    shards: Shards = WHOLE,
 ) -> Picked:
     """Apply `pick` to scores whose argmax is the next token. They are in the logits' units, `-inf` if filtered.
 
@@ -46,29 +47,36 @@ def select(
         request: each row's index in the batch.
         path: the candidates between the anchor and that token, in any order, padded with -1.
         shortlist: the token of each column, if the columns are not the whole vocabulary.
+        shards: the devices that share the vocabulary's columns.
     """
     settings = jax.tree.map(lambda values: values[request], batch.sampling)
-    sampled = (settings.temperature > 0).any()
+    sampled = settings.temperature > 0
     penalised = (
         (settings.repetition_penalty != 1) | (settings.presence_penalty != 0) | (settings.frequency_penalty != 0)
     )
 
     def perturbed() -> Picked:
-        scores = lax.cond(penalised.any(), lambda: penalise(logits, batch, request, path, shortlist), lambda: logits)
-        token = jnp.arange(scores.shape[1])[None] if shortlist is None else shortlist
+        scores = lax.cond(
+            penalised.any(), lambda: penalise(logits, batch, request, path, shortlist, shards), lambda: logits
+        )
+        token = shards.columns(logits)[None] if shortlist is None else shortlist
         noise = gumbel_noise(settings.seed, batch.length[request] + (path >= 0).sum(1), token)
         # The argmax of scores / T + noise, without the overflow at a small T.
-        return pick(truncate(scores, settings) + settings.temperature[:, None] * noise)
+        return pick(truncate(scores, settings, shards) + settings.temperature[:, None] * noise)
 
-    return lax.cond(sampled | penalised.any(), perturbed, lambda: pick(logits))
+    return lax.cond(shards.any(sampled | penalised), perturbed, lambda: pick(logits))
 
 
 def choose(
-    logits: Float[Array, "rows vocabulary"], batch: Batch, request: Int[Array, "rows"], path: Int[Array, "rows depth"]
+    logits: Float[Array, "rows vocabulary"],
+    batch: Batch,
+    request: Int[Array, "rows"],
+    path: Int[Array, "rows depth"],
+    shards: Shards = WHOLE,
 ) -> Int[Array, "rows"]:
     """The target's token at each row, or `NO_TOKEN` where its logits are not finite."""
-    token = select(lambda scores: top_k(scores, 1)[1][:, 0], logits, batch, request, path)
-    return jnp.where(jnp.isfinite(logits).all(1), token, NO_TOKEN)
+    token = select(lambda scores: shards.top_k(scores, 1)[1][:, 0], logits, batch, request, path, shards=shards)
+    return jnp.where(shards.sum((~jnp.isfinite(logits).all(1)).astype(jnp.int32)) == 0, token, NO_TOKEN)
 
 
 def penalise(
@@ -77,6 +85,7 @@ def penalise(
     request: Int[Array, "rows"],
     path: Int[Array, "rows depth"],
     shortlist: Int[Array, "rows tokens"] | None = None,
+    shards: Shards = WHOLE,
 ) -> Float[Array, "rows tokens"]:
     """Repetition counts prompt and output; presence and frequency count the output. A path is output."""
     settings = batch.sampling
@@ -84,15 +93,15 @@ def penalise(
     known, is_output = place < batch.length[:, None], place >= batch.prompt_length[:, None]
 
     def occurrences(tokens: Int[Array, "rows count"]) -> Array:
-        column = jnp.arange(logits.shape[1])[None] if shortlist is None else shortlist
+        column = shards.columns(logits)[None] if shortlist is None else shortlist
         return (tokens[..., None] == column[:, None]).sum(1, dtype=jnp.float32)
 
     if shortlist is None:  # a whole text against a whole vocabulary is too many comparisons
         lane = jnp.arange(batch.text.shape[0])[:, None]
         counts = jnp.zeros((2, lane.shape[0], logits.shape[1]), jnp.float32)
-        prompt, output = counts.at[is_output.astype(jnp.int32), lane, batch.text].add(known.astype(jnp.float32))[
-            :, request
-        ]
+        local = batch.text - shards.index * logits.shape[1]
+        counted = (known & (local >= 0)).astype(jnp.float32)
+        prompt, output = counts.at[is_output.astype(jnp.int32), lane, local].add(counted, mode="drop")[:, request]
     else:
         prompt, output = (
             occurrences(jnp.where(known & part, batch.text, -1)[request]) for part in (~is_output, is_output)
@@ -105,29 +114,35 @@ def penalise(
     return lowered - presence * (output > 0) - frequency * output
 
 
-def truncate(logits: Float[Array, "rows tokens"], settings: Sampling) -> Float[Array, "rows tokens"]:
+def truncate(
+    logits: Float[Array, "rows tokens"], settings: Sampling, shards: Shards = WHOLE
+) -> Float[Array, "rows tokens"]:
     """Apply top-k, top-p and min-p, given one setting a row. Tokens that tie at a cut all stay."""
-    best = logits.max(1)
+    best = shards.max(logits.max(1))
     no_cut = jnp.full_like(best, -jnp.inf)
     temperature = jnp.where(settings.temperature > 0, settings.temperature, 1)
 
     def top_k_cut() -> Array:
-        cut = _highest_cut(logits, jnp.ones((1, 1), jnp.float32), settings.top_k.astype(jnp.float32))
+        cut = _highest_cut(logits, jnp.ones((1, 1), jnp.float32), settings.top_k.astype(jnp.float32), shards)
         return jnp.where(has_top_k, cut, no_cut)
 
     def top_p_cut() -> Array:
         mass = jnp.where(logits >= cut[:, None], jnp.exp((logits - best[:, None]) / temperature[:, None]), 0)
-        return jnp.where(settings.top_p < 1, _highest_cut(logits, mass, settings.top_p * mass.sum(1)), cut)
+        needed = settings.top_p * shards.sum(mass.sum(1))
+        return jnp.where(settings.top_p < 1, _highest_cut(logits, mass, needed, shards), cut)
 
-    has_top_k = (settings.top_k > 0) & (settings.top_k < logits.shape[1])
-    cut = lax.cond(has_top_k.any(), top_k_cut, lambda: no_cut)
-    cut = lax.cond((settings.top_p < 1).any(), top_p_cut, lambda: cut)
+    has_top_k = (settings.top_k > 0) & (settings.top_k < logits.shape[1] * shards.count)
+    cut = lax.cond(shards.any(has_top_k), top_k_cut, lambda: no_cut)
+    cut = lax.cond(shards.any(settings.top_p < 1), top_p_cut, lambda: cut)
     cut = jnp.maximum(cut, best + temperature * jnp.log(settings.min_p))
     return jnp.where(logits >= jnp.minimum(cut, best)[:, None], logits, -jnp.inf)
 
 
 def _highest_cut(
-    logits: Float[Array, "rows tokens"], weight: Float[Array, "#rows #tokens"], needed: Float[Array, "rows"]
+    logits: Float[Array, "rows tokens"],
+    weight: Float[Array, "#rows #tokens"],
+    needed: Float[Array, "rows"],
+    shards: Shards,
 ) -> Float[Array, "rows"]:
     """The highest value with `needed` weight at or above it, found bit by bit: far cheaper than a sort."""
     sign = jnp.uint32(1 << 31)
@@ -139,23 +154,25 @@ def _highest_cut(
 
     def try_bit(index: Array, rank: Array) -> Array:
         trial = rank | (sign >> index.astype(jnp.uint32))
-        enough = jnp.where(logits >= to_float(trial)[:, None], weight, 0).sum(1) >= needed
+        enough = shards.sum(jnp.where(logits >= to_float(trial)[:, None], weight, 0).sum(1)) >= needed
         return jnp.where(enough, trial, rank)
 
     return to_float(lax.fori_loop(0, 32, try_bit, jnp.zeros(logits.shape[0], jnp.uint32)))
 
 
-def logprobs(logits: Float[Array, "rows vocabulary"], choices: Int[Array, "rows"], sampling: Sampling) -> Logprobs:
+def logprobs(
+    logits: Float[Array, "rows vocabulary"], choices: Int[Array, "rows"], sampling: Sampling, shards: Shards = WHOLE
+) -> Logprobs:
     """Log probabilities of the chosen and of the likeliest tokens; zeros if no request wants them."""
-    rows, top = logits.shape[0], min(MAX_LOGPROBS, logits.shape[1])
+    rows, top = logits.shape[0], min(MAX_LOGPROBS, logits.shape[1] * shards.count)
 
     def compute() -> Logprobs:
-        normaliser = jax.nn.logsumexp(logits, axis=1)
-        values, tokens = top_k(logits, top)
-        chosen = jnp.where(jnp.arange(logits.shape[1]) == choices[:, None], logits, 0).sum(1)
+        values, tokens = shards.top_k(logits, top)
+        normaliser = values[:, 0] + jnp.log(shards.sum(jnp.exp(logits - values[:, :1]).sum(1)))
+        chosen = shards.sum(jnp.where(shards.columns(logits) == choices[:, None], logits, 0).sum(1))
         return Logprobs(chosen - normaliser, tokens, values - normaliser[:, None])
 
     blank = Logprobs(
         jnp.zeros(rows, jnp.float32), jnp.zeros((rows, top), jnp.int32), jnp.zeros((rows, top), jnp.float32)
     )
-    return lax.cond(sampling.wants_logprobs.any(), compute, lambda: blank)
+    return lax.cond(shards.any(sampling.wants_logprobs), compute, lambda: blank)

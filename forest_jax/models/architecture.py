@@ -1,37 +1,25 @@
-"""A model's shape, read from its `config.json`."""
+"""Everything static about a decoder, whatever its family."""
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from jaxtyping import Float
 
-from forest_jax.errors import InputError
-
-_FAMILIES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
-_LLAMA3_KEYS = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
-
-# Options that change the mathematics, each with the values that this code implements.
-_FIXED_OPTIONS: dict[str, tuple[Any, ...]] = {
-    "hidden_act": ("silu", "swish"),
-    "quantization_config": (),
-    "partial_rotary_factor": (1,),
-    "rope_interleaved": (False,),
-    "is_causal": (True,),
-}
-
 
 @dataclass(frozen=True)
 class Rope:
-    """Rotary positions. `llama3` holds the values of `_LLAMA3_KEYS` when long wavelengths are stretched."""
+    """Rotary positions on a head's first `channels`. `llama3` says how long wavelengths are stretched, if at all."""
 
     theta: float
+    channels: int
     llama3: tuple[float, ...] | None = None
 
-    def frequencies(self, head_dim: int) -> Float[np.ndarray, "half"]:
+    @property
+    def frequencies(self) -> Float[np.ndarray, "half"]:
         """Radians a position, for each pair of channels."""
-        exponent = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
+        exponent = np.arange(0, self.channels, 2, dtype=np.float32) / np.float32(self.channels)
         frequency = 1 / (self.theta ** exponent.astype(np.float64)).astype(np.float32)
         if self.llama3 is None:
             return frequency
@@ -42,107 +30,123 @@ class Rope:
 
 
 @dataclass(frozen=True)
-class Architecture:
-    """Everything static about a decoder."""
+class AttentionShape:
+    """Grouped-query attention. If `gated`, the query projection also makes a gate for the output."""
 
-    vocab_size: int
-    hidden_size: int
-    mlp_size: int
     heads: int
     kv_heads: int
     head_dim: int
-    windows: tuple[int | None, ...]  # one for each layer
+    window: int | None = None
+    qkv_bias: bool = False
+    output_bias: bool = False
+    qk_norm: bool = False
+    gated: bool = False
+
+
+@dataclass(frozen=True)
+class RecurrentShape:
+    """What the recurrent layers have in common. `taps` is the convolution's length."""
+
+    heads: int
+    key_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int
+
+
+@dataclass(frozen=True)
+class DeltaShape(RecurrentShape):
+    """Gated DeltaNet. If `interleaved`, its projections are stored fused, one key head after another."""
+
+    interleaved: bool
+
+
+@dataclass(frozen=True)
+class MambaShape(RecurrentShape):
+    """Mamba-2. Its groups are the key heads, and its state size is the key dimension."""
+
+    bias: bool
+    convolution_bias: bool
+    step_limits: tuple[float, float]
+
+
+@dataclass(frozen=True)
+class MLPShape:
+    """SwiGLU if `gated`, and otherwise a squared ReLU."""
+
+    size: int
+    gated: bool = True
+    bias: bool = False
+
+
+@dataclass(frozen=True)
+class SigmoidRouting:
+    """Experts are chosen by a biased sigmoid, from the best `chosen_groups` of `groups`."""
+
+    groups: int
+    chosen_groups: int
+    scale: float
+
+
+@dataclass(frozen=True)
+class MoEShape:
+    """A mixture of experts, routed by softmax unless `sigmoid` is set.
+
+    Attributes:
+        experts: how many there are.
+        chosen: how many each row uses.
+        expert: the shape of one.
+        normalise: whether the chosen weights are scaled to add up to 1.
+        shared: an expert that every row uses. Under softmax routing it has a gate of its own.
+        sigmoid: the other kind of routing.
+        latent_size: the narrower width in which the routed experts work, if they do.
+    """
+
+    experts: int
+    chosen: int
+    expert: MLPShape
+    normalise: bool
+    shared: MLPShape | None = None
+    sigmoid: SigmoidRouting | None = None
+    latent_size: int | None = None
+
+
+MixerShape = AttentionShape | DeltaShape | MambaShape | MLPShape | MoEShape
+Kind = TypeVar("Kind")
+
+
+class Sublayer(NamedTuple):
+    """One residual step, with the names that the checkpoint gives to its norm and its mixer."""
+
+    norm: str
+    mixer: str
+    shape: MixerShape
+
+
+class Names(NamedTuple):
+    """Where a checkpoint keeps its tensors. It may use any of the prefixes."""
+
+    prefixes: tuple[str, ...] = ("model",)
+    embedding: str = "embed_tokens"
+    norm: str = "norm"
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """A decoder. A layer has at most one sublayer with a cache, and that comes first."""
+
+    vocab_size: int
+    hidden_size: int
+    layers: tuple[tuple[Sublayer, ...], ...]
     norm_epsilon: float
-    rope: Rope
+    norm_offset: float  # added to the stored weights of the norms
+    rope: Rope | None
     max_positions: int
     tied_head: bool
-    qkv_bias: bool
-    output_bias: bool
-    mlp_bias: bool
-    qk_norm: bool
     stored_dtype: str
+    fp8_block: tuple[int, int] | None
+    names: Names
 
-    @property
-    def kv_width(self) -> int:
-        """Numbers that one token adds to one layer's cache."""
-        return 2 * self.kv_heads * self.head_dim
-
-
-def parse_architecture(config: dict[str, Any], name: str) -> Architecture:
-    """Refuses by name whatever would make our logits differ from those of transformers."""
-    try:
-        # A null counts as absent, except that only an absent window has a default.
-        return _parse({key: value for key, value in ({"sliding_window": 4096} | config).items() if value is not None})
-    except KeyError as error:
-        raise InputError(f"{name}: config.json lacks {error}") from None
-    except (TypeError, ValueError, AttributeError) as error:
-        raise InputError(f"{name}: config.json: {error}") from None
-
-
-def _parse(config: dict[str, Any]) -> Architecture:
-    family = config["model_type"]
-    if family not in _FAMILIES:
-        raise InputError(f"unsupported model_type {family!r}; supported: {', '.join(_FAMILIES)}")
-    if _FAMILIES[family] not in (config.get("architectures") or [_FAMILIES[family]]):
-        raise InputError(f"unsupported architecture {config['architectures']}; supported: {_FAMILIES[family]}")
-    for option, allowed in _FIXED_OPTIONS.items():
-        if option in config and config[option] not in allowed:
-            raise InputError(f"unsupported option {option}={config[option]!r}")
-
-    def size(key: str, default: int | None = None) -> int:
-        value = config[key] if default is None else config.get(key, default)
-        if not isinstance(value, int) or value < 1:
-            raise InputError(f"{key} must be a positive integer, not {value!r}")
-        return value
-
-    heads = size("num_attention_heads")
-    kv_heads = size("num_key_value_heads", heads)
-    if heads % kv_heads:
-        raise InputError(f"num_key_value_heads {kv_heads} does not divide num_attention_heads {heads}")
-    head_dim = size("head_dim", 128 if family == "qwen3" else size("hidden_size") // heads)
-    if head_dim % 2:
-        raise InputError(f"head_dim must be even for rotary positions, not {head_dim}")
-    attention_bias = family != "qwen2" and bool(config.get("attention_bias"))
-    layers = size("num_hidden_layers")
-    return Architecture(
-        vocab_size=size("vocab_size"),
-        hidden_size=size("hidden_size"),
-        mlp_size=size("intermediate_size"),
-        heads=heads,
-        kv_heads=kv_heads,
-        head_dim=head_dim,
-        windows=(None,) * layers if family == "llama" else _windows(config, layers),
-        norm_epsilon=float(config.get("rms_norm_eps", 1e-6)),
-        rope=_rope(config),
-        max_positions=size("max_position_embeddings", 2048 if family == "llama" else 32768),
-        tied_head=bool(config.get("tie_word_embeddings")),
-        qkv_bias=attention_bias or family == "qwen2",
-        output_bias=attention_bias,
-        mlp_bias=family == "llama" and bool(config.get("mlp_bias")),
-        qk_norm=family == "qwen3",
-        stored_dtype=config.get("dtype", config.get("torch_dtype", "float32")),
-    )
-
-
-def _windows(config: dict[str, Any], layers: int) -> tuple[int | None, ...]:
-    window = config.get("sliding_window") if config.get("use_sliding_window") else None
-    full_layers = config.get("max_window_layers", 28) if window else layers
-    kinds = config.get("layer_types") or [
-        "full_attention" if i < full_layers else "sliding_attention" for i in range(layers)
-    ]
-    if unknown := set(kinds) - {"full_attention", *["sliding_attention"] * bool(window)}:
-        raise InputError(f"unsupported layer type {min(unknown)!r}")
-    if len(kinds) != layers:
-        raise InputError(f"layer_types lists {len(kinds)} layers, but num_hidden_layers is {layers}")
-    return tuple(window if kind == "sliding_attention" else None for kind in kinds)
-
-
-def _rope(config: dict[str, Any]) -> Rope:
-    options = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    theta = float(options.get("rope_theta", config.get("rope_theta", 10000)))
-    kind = options.get("rope_type", options.get("type", "default"))
-    if kind not in ("default", "llama3"):
-        raise InputError(f"unsupported rope type {kind!r}; supported: default, llama3")
-    if options.get("partial_rotary_factor", 1) != 1:
-        raise InputError(f"unsupported option partial_rotary_factor={options['partial_rotary_factor']!r}")
-    return Rope(theta, tuple(float(options[key]) for key in _LLAMA3_KEYS) if kind == "llama3" else None)
+    def first(self, kind: type[Kind]) -> Kind | None:
+        """The shape of the first mixer of a kind. The others have the same sizes."""
+        return next((part.shape for layer in self.layers for part in layer if isinstance(part.shape, kind)), None)

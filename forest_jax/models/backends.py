@@ -2,20 +2,21 @@
 
 import functools
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from forest_jax.errors import InputError, first_line
-from forest_jax.forest.packing import pack_known
-from forest_jax.models.architecture import Architecture
+from forest_jax.models import kernel_trials
+from forest_jax.models.architecture import Architecture, AttentionShape, MoEShape, RecurrentShape
 from pallas_kernels import native
-from pallas_kernels.tree_attention import tree_attention
-from pallas_kernels.tree_attention.api import Backend, preferred_backend, unsupported
+from pallas_kernels.tree_attention import api as attention_api
+from pallas_kernels.tree_attention.api import Backend, preferred_backend
+from pallas_kernels.tree_scan import api as scan_api
+from pallas_kernels.tree_scan.api import ScanBackend
 
 logger = logging.getLogger(__name__)
 
@@ -24,53 +25,99 @@ MatmulBackend = Literal["native", "xla"]
 
 @dataclass(frozen=True)
 class Backends:
-    """The kernels that a model runs on."""
+    """The kernels that a model runs on; None for a kind of layer that it lacks."""
 
-    attention: Backend
+    attention: Backend | None
     matmul: MatmulBackend
+    scan: ScanBackend | None = None
+    experts: Backend | None = None
+
+    @property
+    def in_use(self) -> dict[str, str]:
+        """By the config's keys."""
+        return {key: backend for key, backend in asdict(self).items() if backend}
 
 
-def check_forced(
-    architecture: Architecture,
-    dtype: jnp.dtype,
-    device: jax.Device,
-    page_size: int,
-    attention: Backend | Literal["auto"],
-    matmul: MatmulBackend | Literal["auto"],
-) -> None:
+REFERENCE = Backends("reference", "xla", "reference", "reference")  # XLA alone, on any device
+
+
+class _Kernel(NamedTuple):
+    """One kernel at one model's sizes."""
+
+    platforms: tuple[str, ...]  # that have a back end of their own
+    unsupported: Callable[[Any], str | None]
+    relative_error: Callable[[Any], float]
+
+
+class Needs(NamedTuple):
+    """What decides whether a kernel can run a model on one of `shards` devices."""
+
+    architecture: Architecture
+    dtype: jnp.dtype
+    page_size: int
+    shards: int
+
+    def kernels(self) -> dict[str, _Kernel]:
+        """Those that the model uses, by the config's keys."""
+        dtype, page_size = self.dtype, self.page_size
+        found = {"matmul": _Kernel(("native",), lambda _: None, lambda _: kernel_trials.matmul_error(dtype))}
+        if attention := self.architecture.first(AttentionShape):
+            heads = replace(attention, heads=self._local(attention.heads), kv_heads=self._local(attention.kv_heads))
+            found["attention"] = _Kernel(
+                ("native", "tpu", "gpu"),
+                lambda backend: attention_api.unsupported(backend, heads.head_dim, page_size, dtype),
+                lambda backend: kernel_trials.attention_error(backend, heads, dtype, page_size),
+            )
+        if layer := self.architecture.first(RecurrentShape):
+            scan = replace(layer, heads=self._local(layer.heads), key_heads=self._local(layer.key_heads))
+            found["scan"] = _Kernel(
+                ("tpu", "gpu"),
+                lambda backend: scan_api.unsupported(backend, scan.key_dim, scan.value_dim),
+                lambda backend: kernel_trials.scan_error(backend, scan),
+            )
+        if self.architecture.first(MoEShape):
+            no_float16 = "the tpu experts kernel does not support float16"
+            found["experts"] = _Kernel(
+                ("native", "tpu", "gpu"),
+                lambda backend: no_float16 if backend.startswith("tpu") and dtype == jnp.float16 else None,
+                lambda backend: kernel_trials.experts_error(backend, dtype),
+            )
+        return found
+
+    def _local(self, heads: int) -> int:
+        return max(heads // self.shards, 1)
+
+
+def check_forced(needs: Needs, device: jax.Device, wanted: Mapping[str, str]) -> None:
     """Refuse a kernel that was asked for by name and cannot run."""
-    for key, backend in (("attention", attention), ("matmul", matmul)):
-        needed = {"native": "cpu", "tpu": "tpu", "gpu": "gpu"}.get(backend, device.platform)
-        if needed != device.platform:
-            raise InputError(f"engine.{key}={backend} needs a {needed} device, but JAX runs on {device.platform}")
+    kernels = needs.kernels()
+    for key, backend in wanted.items():
+        platform = {"native": "cpu", "tpu": "tpu", "gpu": "gpu"}.get(backend, device.platform)
+        if platform != device.platform:
+            raise InputError(f"engine.{key}={backend} needs a {platform} device, but JAX runs on {device.platform}")
         if backend == "native" and (reason := _build_failure()):
             raise InputError(f"engine.{key}=native: {reason}")
-    if attention != "auto" and (reason := unsupported(attention, architecture.head_dim, page_size, dtype)):
-        raise InputError(f"engine.attention={attention}: {reason}")
+        if backend != "auto" and key in kernels and (reason := kernels[key].unsupported(backend)):
+            raise InputError(f"engine.{key}={backend}: {reason}")
 
 
-def select_backends(
-    architecture: Architecture,
-    dtype: jnp.dtype,
-    device: jax.Device,
-    page_size: int,
-    attention: Backend | Literal["auto"] = "auto",
-    matmul: MatmulBackend | Literal["auto"] = "auto",
-) -> Backends:
-    """Resolve `auto`. A pick that fails its trial gives way to XLA, with a warning."""
-    if device.platform == "cpu" and "auto" in (attention, matmul) and (reason := _build_failure()):
-        _warn_once(f"{reason}; using XLA's slower CPU kernels")
-        attention = "reference" if attention == "auto" else attention
-        matmul = "xla" if matmul == "auto" else matmul
-
-    if attention == "auto":
-        pick = preferred_backend(device)
-        trial = functools.partial(_attention_error, pick, architecture, dtype, page_size)
-        attention = pick if pick == "reference" or _passes(f"{pick} attention", trial, device) else "reference"
-    if matmul == "auto":
-        usable = device.platform == "cpu" and _passes("native matmul", lambda: _matmul_error(dtype), device)
-        matmul = "native" if usable else "xla"
-    return Backends(attention, matmul)
+def select_backends(needs: Needs, device: jax.Device, wanted: Mapping[str, str], *, trial: bool = True) -> Backends:
+    """Resolve `auto`. A pick that cannot take the model, or fails its `trial`, gives way to XLA with a warning."""
+    chosen: dict[str, Any] = {"attention": None}
+    for key, kernel in needs.kernels().items():
+        chosen[key], pick = wanted.get(key, "auto"), preferred_backend(device)
+        if chosen[key] != "auto":
+            continue
+        chosen[key] = getattr(REFERENCE, key)
+        if pick not in kernel.platforms:
+            continue
+        if pick == "native" and (reason := _build_failure()):
+            _warn_once(f"{reason}; using XLA's slower CPU kernels")
+        elif problem := kernel.unsupported(pick) or (trial and _trial_failure(kernel, pick, device)):
+            _warn_once(f"using XLA in place of the {pick} {key} kernel: {problem}")
+        else:
+            chosen[key] = pick
+    return Backends(**chosen)
 
 
 def _build_failure() -> str | None:
@@ -86,48 +133,10 @@ def _warn_once(message: str) -> None:
     logger.warning(message)
 
 
-def _passes(kernel: str, relative_error: Callable[[], float], device: jax.Device) -> bool:
+def _trial_failure(kernel: _Kernel, backend: str, device: jax.Device) -> str | None:
     try:
         with jax.default_device(device):
-            error = relative_error()
-        problem = None if error < 0.02 else f"it differs from its reference by {error:.2g}"
+            error = kernel.relative_error(backend)
     except Exception as failure:  # any failure of a compiler or a driver must end in the fallback
-        problem = first_line(failure)
-    if problem:
-        _warn_once(f"using XLA in place of the {kernel} kernel: {problem}")
-    return problem is None
-
-
-def _relative_error(found: jax.Array, expected: jax.Array | np.ndarray) -> float:
-    a, b = (np.asarray(array).astype(np.float32) for array in (found, expected))
-    return float(np.linalg.norm(a - b) / np.linalg.norm(b))
-
-
-def _attention_error(backend: Backend, architecture: Architecture, dtype: jnp.dtype, page_size: int) -> float:
-    random = np.random.default_rng(0)
-    rows, width = 8, architecture.kv_width
-    shapes = ((rows, architecture.heads, architecture.head_dim), (rows, width), (4, page_size, width))
-    arrays = [random.standard_normal(shape, np.float32).astype(dtype) for shape in shapes]
-
-    @jax.jit
-    def both(*arrays: jax.Array) -> list[jax.Array]:
-        context = jnp.array([page_size + 1, 1], jnp.int32)
-        forest = pack_known(jnp.zeros((2, page_size + rows), jnp.int32), context, context + jnp.array([3, 4]), rows)
-        layout = forest.attention_layout(jnp.array([[2, 0], [3, 1]], jnp.int32), context)
-        queries, pending, pages = arrays
-        return [tree_attention(queries, pending, pages, layout, backend=name) for name in (backend, "reference")]
-
-    return _relative_error(*both(*arrays))
-
-
-def _matmul_error(dtype: jnp.dtype) -> float:
-    random = np.random.default_rng(0)
-    x, weight = random.standard_normal((17, 70), np.float32), random.standard_normal((100, 70)).astype(dtype)
-
-    @jax.jit
-    def gated_projection(x: jax.Array, packed: jax.Array) -> jax.Array:
-        normed, rows = native.rms_norm(x, jnp.ones(70, jnp.float32), 0), jnp.int32(17)
-        return native.swiglu(native.matmul(normed, packed, rows, outputs=100, dtype=dtype), rows)
-
-    gate, up = np.split(x / np.sqrt((x * x).mean(1, keepdims=True)) @ weight.astype(np.float32).T, 2, axis=1)
-    return _relative_error(gated_projection(x, native.pack_weight(weight)), gate / (1 + np.exp(-gate)) * up)
+        return first_line(failure)
+    return None if error < 0.02 else f"it differs from its reference by {error:.2g}"

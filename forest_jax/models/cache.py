@@ -1,19 +1,24 @@
-"""The paged cache of keys and values."""
+"""What a model keeps of committed tokens: pages of keys and values, and recurrent states."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int, Shaped
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from forest_jax.forest.packing import Forest
+from pallas_kernels.tree_attention import TreeLayout
+from pallas_kernels.tree_scan import Records, ScanLayout, commit_convolution, commit_scan
+from pallas_kernels.tree_scan.api import ScanBackend
 
-Pending = tuple[Shaped[Array, "rows kv_width"], ...]  # each layer's rows that are not in the cache
+# What each layer keeps of rows that are not in the cache: keys and values, `RecurrentRows`, or None.
+Pending = tuple[Any, ...]
 
 
 @dataclass(frozen=True)
 class Capacity:
-    """The sizes that an engine gives to all state."""
+    """The sizes that an engine gives to all state. On a mesh, they are those of one `data` shard."""
 
     slots: int
     max_context: int
@@ -21,18 +26,70 @@ class Capacity:
     page_size: int
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class KVCache:
-    """One array for each layer. All layers, and a drafter's cache, share the page numbers."""
+class Layout(NamedTuple):
+    """How the rows of one forward relate to each other and to the cache."""
 
-    layers: tuple[Shaped[Array, "pages page_size kv_width"], ...]
+    attention: TreeLayout
+    scan: ScanLayout
+
+    @classmethod
+    def of(
+        cls,
+        forest: Forest,
+        page_table: Int[Array, "requests max_pages"],
+        slot: Int[Array, "requests"],
+        context_length: Int[Array, "requests"],
+    ) -> "Layout":
+        """For a forest that follows `context_length` committed tokens."""
+        return cls(forest.attention_layout(page_table, context_length), forest.scan_layout(slot, context_length))
+
+
+class RecurrentRows(NamedTuple):
+    """A recurrent layer's verification records: all that it keeps of a row until the commit."""
+
+    records: Records
+    convolution_inputs: Shaped[Array, "rows channels"]
+
+
+class RecurrentState(NamedTuple):
+    """A recurrent layer's cache. It has one state for each slot, and none for a row."""
+
+    matrix: Float[Array, "slots heads value_dim key_dim"]
+    history: Shaped[Array, "slots*(taps-1) channels"]
 
     def commit(
-        self, pending: Pending, forest: Forest, keep: Bool[Array, "rows"], page_table: Int[Array, "requests max_pages"]
-    ) -> "KVCache":
-        """Write the kept rows at their positions. No other row ever reaches a page."""
-        pages, page_size, _ = self.layers[0].shape
-        page = jnp.where(keep, page_table[forest.request, forest.position // page_size], pages)
-        offset, pairs = forest.position % page_size, zip(self.layers, pending, strict=True)
-        return KVCache(tuple(layer.at[page, offset].set(rows, mode="drop") for layer, rows in pairs))
+        self, rows: RecurrentRows, layout: ScanLayout, keep: Bool[Array, "rows"], backend: Any
+    ) -> "RecurrentState":
+        """Fold in the kept rows."""
+        taps = self.history.shape[0] // self.matrix.shape[0] + 1
+        return RecurrentState(
+            commit_scan(self.matrix, rows.records, keep, layout, backend=backend),
+            commit_convolution(self.history, rows.convolution_inputs, keep, layout, taps=taps),
+        )
+
+
+_commit_recurrent = jax.jit(RecurrentState.commit, static_argnames="backend")  # so that equal layers are traced once
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Cache:
+    """One entry for each layer. All layers, and a drafter's cache, share the page and slot numbers."""
+
+    layers: tuple[Shaped[Array, "pages page_size kv_width"] | RecurrentState | None, ...]
+    scan: ScanBackend | None = field(metadata={"static": True})
+
+    def commit(self, pending: Pending, layout: Layout, keep: Bool[Array, "rows"]) -> "Cache":
+        """Write the kept rows. No other row ever reaches a page or a state."""
+        request, position = layout.scan.request, layout.attention.query_position
+
+        def write(layer: Any, rows: Any) -> Any:
+            if layer is None:
+                return None
+            if isinstance(layer, RecurrentState):
+                return _commit_recurrent(layer, rows, layout.scan, keep, self.scan)
+            pages, page_size, _ = layer.shape
+            page = jnp.where(keep, layout.attention.page_table[request, position // page_size], pages)
+            return layer.at[page, position % page_size].set(rows, mode="drop")
+
+        return Cache(tuple(write(*pair) for pair in zip(self.layers, pending, strict=True)), self.scan)

@@ -1,129 +1,126 @@
-"""Reads safetensors into a decoder, one tensor at a time, after checking them all."""
+"""Reads a checkpoint into a decoder, one shard of one parameter at a time, after checking all its tensors."""
 
-import dataclasses
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from safetensors import SafetensorError, safe_open
+from jax.sharding import Mesh, NamedSharding
 
-from forest_jax.errors import InputError, first_line
+from forest_jax.errors import InputError
+from forest_jax.forest.shards import WHOLE, Shards
 from forest_jax.models.architecture import Architecture
-from forest_jax.models.backends import Backends
+from forest_jax.models.backends import REFERENCE, Backends
 from forest_jax.models.decoder import Decoder
-from forest_jax.models.hub import read_json
-from forest_jax.models.layers import Builder, WeightSpec
-from pallas_kernels import native
+from forest_jax.models.layers import Builder
+from forest_jax.models.tensors import FLOAT_TYPES, Stored, list_tensors
+from forest_jax.models.weights import Rows, WeightSpec
 
-_FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
-_HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
-
-
-class _Stored(NamedTuple):
-    file: Path
-    shape: tuple[int, ...]
-    dtype: str
+_HEAD = "lm_head.weight"
 
 
-def abstract_decoder(architecture: Architecture, dtype: jnp.dtype, backends: Backends) -> Decoder:
-    """A decoder of shapes alone, for compiling ahead of time with XLA's matmul."""
+def abstract_decoder(
+    architecture: Architecture, dtype: jnp.dtype, backends: Backends, mesh: Mesh, shards: Shards
+) -> Decoder:
+    """A decoder of shapes and shardings alone, for compiling ahead of time for an accelerator."""
 
-    def zeros(spec: WeightSpec) -> jax.Array:
-        return jnp.concatenate([jnp.zeros(shape, spec.dtype) for shape in spec.tensors.values()])
+    def describe(spec: WeightSpec) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(spec.shape, spec.dtype, sharding=NamedSharding(mesh, spec.partition))
 
-    return jax.eval_shape(lambda: Decoder(Builder(zeros, dtype, backends), architecture))
+    return Decoder(Builder(describe, architecture, dtype, backends, shards))
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Checkpoint:
     """Files whose tensors are all there, and all as the architecture implies."""
 
     architecture: Architecture
-    stored: dict[str, _Stored]
+    stored: dict[str, Stored]
 
     def load(
-        self, dtype: jnp.dtype, backends: Backends, device: jax.Device, on_progress: Callable[[int, int], None]
+        self, dtype: jnp.dtype, backends: Backends, mesh: Mesh, shards: Shards, on_progress: Callable[[int, int], None]
     ) -> Decoder:
-        """Put the weights on a device, in the form that the back ends want."""
-        loaded: list[str] = []
+        """Put the weights on this host's devices, in the form that the back ends want."""
+        loaded: set[str] = set()
+
+        def read(name: str, rows: Rows, columns: slice) -> np.ndarray:
+            return self.stored[name].read(rows, columns)
 
         def fetch(spec: WeightSpec) -> jax.Array:
-            parts = [_read(self.stored, name).astype(spec.dtype, copy=False) for name in spec.tensors]
-            weight = parts[0] if len(parts) == 1 else np.concatenate(parts)
-            loaded.extend(spec.tensors)
+            weight = _place(spec, lambda shard: spec.assemble(read, shard), mesh)
+            loaded.update(part.tensor for part in spec.parts)
             on_progress(len(loaded), len(self.stored))
-            return jax.device_put(native.pack_weight(weight) if spec.packed else weight, device).block_until_ready()
+            return weight
 
-        return Decoder(Builder(fetch, dtype, backends), self.architecture)
+        return Decoder(Builder(fetch, self.architecture, dtype, backends, shards))
+
+
+def _place(spec: WeightSpec, assemble: Callable[[int], np.ndarray], mesh: Mesh) -> jax.Array:
+    """The host holds one shard at a time, and only those that its own devices need."""
+    local, copies = set(mesh.local_devices), []
+    for shard, holders in enumerate([mesh.devices.ravel()] if spec.split_axis is None else mesh.devices.T):
+        if devices := [device for device in holders if device in local]:
+            values = assemble(shard)
+            copies += jax.block_until_ready([jax.device_put(values, device) for device in devices])
+    if mesh.size == 1:
+        return copies[0]
+    sizes, sharding = list(copies[0].shape), NamedSharding(mesh, spec.partition)
+    for axis, split in enumerate(spec.partition):
+        sizes[axis] *= spec.shards if split else 1
+    return jax.make_array_from_single_device_arrays(tuple(sizes), sharding, copies)
 
 
 def open_checkpoint(folder: Path, architecture: Architecture) -> Checkpoint:
     """Check the files' headers against the architecture."""
-    stored = _list_tensors(folder)
-    if architecture.tied_head and {_HEAD, _EMBEDDING} <= stored.keys():
-        # Like transformers, trust a head that differs from the embedding over the config.
-        if np.array_equal(_read(stored, _HEAD), _read(stored, _EMBEDDING)):
-            del stored[_HEAD]
-        else:
-            architecture = dataclasses.replace(architecture, tied_head=False)
+    stored, names = list_tensors(folder, architecture.fp8_block), architecture.names
+    in_use = [prefix for prefix in names.prefixes if any(name.startswith(f"{prefix}.layers.") for name in stored)]
+    prefix = (in_use or names.prefixes)[0]
+    has_both = architecture.tied_head and _HEAD in stored
+    tied = architecture.tied_head and not has_both
+    architecture = replace(architecture, tied_head=tied, names=names._replace(prefixes=(prefix,)))
     _check(folder, stored, _expected_tensors(architecture))
+    # Like transformers, trust a head that differs from the embedding over the config.
+    if has_both and _equal(stored[_HEAD], stored[f"{prefix}.{names.embedding}.weight"]):
+        del stored[_HEAD]
+        architecture = replace(architecture, tied_head=True)
     return Checkpoint(architecture, stored)
+
+
+def _equal(first: Stored, second: Stored) -> bool:
+    chunks = (range(first.shape[0])[row : row + 4096] for row in range(0, first.shape[0], 4096))
+    return all(np.array_equal(first.read(rows), second.read(rows)) for rows in chunks)
 
 
 def _expected_tensors(architecture: Architecture) -> dict[str, tuple[int, ...]]:
     expected: dict[str, tuple[int, ...]] = {}
 
-    def record(spec: WeightSpec) -> jax.Array:
-        expected.update(spec.tensors)
-        return np.zeros(0)  # type: ignore[return-value]
+    def record(spec: WeightSpec) -> np.ndarray:
+        expected.update({part.tensor: part.shape for part in spec.parts})
+        return np.zeros(0)
 
-    Decoder(Builder(record, jnp.dtype("float32"), Backends("reference", "xla")), architecture)
+    Decoder(Builder(record, architecture, jnp.dtype("float32"), REFERENCE, WHOLE))
     return expected
 
 
-def _list_tensors(folder: Path) -> dict[str, _Stored]:
-    index = folder / "model.safetensors.index.json"
-    if (folder / "model.safetensors").exists():
-        files = ["model.safetensors"]
-    elif index.exists():
-        places = read_json(index).get("weight_map")
-        if not isinstance(places, dict):
-            raise InputError(f"{index} has no weight_map from tensors to files")
-        files = sorted(set(map(str, places.values())))
-    else:
-        raise InputError(f"{folder} has no model.safetensors or {index.name}; weights in other formats are not read")
-    stored = {}
-    for file in (folder / name for name in files):
-        try:
-            with safe_open(file, framework="numpy") as reader:
-                for name in reader.keys():  # noqa: SIM118 (the reader is no mapping)
-                    header = reader.get_slice(name)
-                    stored[name] = _Stored(file, tuple(header.get_shape()), header.get_dtype())
-        except (OSError, SafetensorError) as error:
-            raise InputError(f"cannot read {file}: {first_line(error)}") from error
-    # Old checkpoints keep a copy of the rotary frequencies, which follow from the config.
-    return {name: tensor for name, tensor in stored.items() if not name.endswith("rotary_emb.inv_freq")}
+def _check(folder: Path, stored: dict[str, Stored], expected: dict[str, tuple[int, ...]]) -> None:
+    def label(name: str) -> str:
+        return name if stored[name].name == name else f"{name} (part of {stored[name].name})"
 
-
-def _check(folder: Path, stored: dict[str, _Stored], expected: dict[str, tuple[int, ...]]) -> None:
-    for problem, names in (
-        ("lacks", expected.keys() - stored.keys()),
-        ("has the unknown", stored.keys() - expected.keys()),
-    ):
-        if names:
-            more = f" and {len(names) - 1} more" if len(names) > 1 else ""
-            raise InputError(f"{folder} {problem} tensor {min(names)}{more}")
+    for name, tensor in stored.items():
+        if tensor.dtype not in FLOAT_TYPES and tensor.scale is None and name in expected:
+            raise InputError(f"{folder}: tensor {name} has the unsupported type {tensor.dtype}")
+    problems = [
+        f"{problem} tensor {min(names)}" + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+        for problem, names in (
+            ("lacks", expected.keys() - stored.keys()),
+            ("has the unknown", [label(name) for name in stored.keys() - expected.keys()]),
+        )
+        if names
+    ]
+    if problems:
+        raise InputError(f"{folder} {', and '.join(problems)}")
     for name, shape in expected.items():
-        if stored[name].dtype not in _FLOAT_TYPES:
-            raise InputError(f"{folder}: tensor {name} has the unsupported type {stored[name].dtype}")
-        if stored[name].shape != shape:
-            raise InputError(f"{folder}: tensor {name} has shape {stored[name].shape}, but config.json implies {shape}")
-
-
-def _read(stored: dict[str, _Stored], name: str) -> np.ndarray:
-    # A file that stayed mapped would count as a second copy of the model in resident memory.
-    with safe_open(stored[name].file, framework="numpy") as reader:
-        return reader.get_tensor(name)
+        if (found := stored[name].shape) != shape:
+            raise InputError(f"{folder}: tensor {label(name)} has shape {found}, but config.json implies {shape}")

@@ -1,152 +1,118 @@
-"""The Llama, Qwen2 and Qwen3 decoder. One read-only forward serves prefill, decoding, verifying and drafting."""
+"""The decoder of every family. One read-only forward serves prefill, decoding, verifying and drafting."""
 
-from typing import NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
-from jaxtyping import Array, Float, Int, Shaped
+from jaxtyping import Array, Float, Int
 
-from forest_jax.models.architecture import Architecture
-from forest_jax.models.cache import Capacity, KVCache, Pending
+from forest_jax.models import architecture as shapes
+from forest_jax.models.attention import Attention
+from forest_jax.models.cache import Cache, Capacity, Layout, Pending
+from forest_jax.models.experts import MoE
 from forest_jax.models.layers import MLP, Builder, Linear, RMSNorm
-from pallas_kernels.tree_attention import TreeLayout, interleave_kv, tree_attention
+from forest_jax.models.recurrent import GatedDeltaNet, Mamba2, Recurrent
+from forest_jax.models.rows import Earlier, Rows
+from forest_jax.models.weights import Part
+from pallas_kernels.tree_attention.layout import MASKED
 
-
-class _Rows(NamedTuple):
-    """What every layer needs to know about the rows of one forward."""
-
-    layout: TreeLayout
-    cos: Float[Array, "rows 1 half"]
-    sin: Float[Array, "rows 1 half"]
-    key_rows: Int[Array, "rows"] | None
-
-    @property
-    def live(self) -> Int[Array, ""]:
-        return self.layout.query_offsets[-1]
-
-    def rotate(self, x: Float[Array, "rows heads head_dim"]) -> Float[Array, "rows heads head_dim"]:
-        first, second = jnp.split(x, 2, axis=-1)
-        return jnp.concatenate([first * self.cos - second * self.sin, second * self.cos + first * self.sin], axis=-1)
-
-
-def _rotation(
-    position: Int[Array, "rows"], shape: Architecture
-) -> tuple[Float[Array, "rows 1 half"], Float[Array, "rows 1 half"]]:
-    def turn(angle: Array) -> tuple[Array, Array]:
-        return jnp.cos(angle), jnp.sin(angle)
-
-    # Only a loop keeps XLA on CPU from computing the sines again for every head of every layer.
-    angle = position[:, None, None] * shape.rope.frequencies(shape.head_dim)
-    return lax.platform_dependent(angle, cpu=lambda angle: lax.map(turn, angle), default=turn)
-
-
-class Attention(nnx.Module):
-    """Grouped-query attention over pages and pending rows."""
-
-    def __init__(self, builder: Builder, name: str, shape: Architecture, window: int | None) -> None:
-        self.shape, self.window = shape, window
-        self.dtype, self.backend = builder.dtype, builder.backends.attention
-        width, kv_width = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-        projections = {f"{name}.q_proj": width, f"{name}.k_proj": kv_width, f"{name}.v_proj": kv_width}
-        self.qkv = Linear(builder, shape.hidden_size, projections, bias=shape.qkv_bias)
-        self.output = Linear(builder, width, {f"{name}.o_proj": shape.hidden_size}, bias=shape.output_bias)
-        self.query_norm, self.key_norm = (
-            RMSNorm(builder, f"{name}.{norm}", shape.head_dim, shape.norm_epsilon) if shape.qk_norm else None
-            for norm in ("q_norm", "k_norm")
-        )
-
-    def __call__(
-        self,
-        x: Float[Array, "rows hidden"],
-        rows: _Rows,
-        pages: Shaped[Array, "pages page_size kv_width"],
-        earlier: Shaped[Array, "keys kv_width"] | None,
-    ) -> tuple[Float[Array, "rows hidden"], Shaped[Array, "keys kv_width"]]:
-        heads = self.qkv(x, rows.live).reshape(x.shape[0], -1, self.shape.head_dim)
-        queries, keys, values = jnp.split(heads, [self.shape.heads, self.shape.heads + self.shape.kv_heads], axis=1)
-        if self.query_norm is not None and self.key_norm is not None:
-            queries, keys = self.query_norm(queries), self.key_norm(keys)
-        pending = interleave_kv(rows.rotate(keys).astype(self.dtype), values.astype(self.dtype))
-        pending = lax.bitcast_convert_type(pending, pages.dtype)
-        if earlier is not None:
-            pending = earlier.at[rows.key_rows].set(pending, mode="drop")
-        queries = rows.rotate(queries).astype(self.dtype)
-        mixed = tree_attention(queries, pending, pages, rows.layout, window=self.window, backend=self.backend)
-        return self.output(mixed.reshape(x.shape[0], -1), rows.live), pending
+_MIXERS: dict[type, Any] = {
+    shapes.AttentionShape: Attention,
+    shapes.DeltaShape: GatedDeltaNet,
+    shapes.MambaShape: Mamba2,
+    shapes.MLPShape: MLP,
+    shapes.MoEShape: MoE,
+}
 
 
 class Block(nnx.Module):
-    """One pre-norm layer."""
+    """One layer of pre-norm residual steps. On a mesh, each step ends with one sum over the devices."""
 
-    def __init__(self, builder: Builder, name: str, shape: Architecture, window: int | None) -> None:
-        self.attention_norm = RMSNorm(builder, f"{name}.input_layernorm", shape.hidden_size, shape.norm_epsilon)
-        self.attention = Attention(builder, f"{name}.self_attn", shape, window)
-        self.mlp_norm = RMSNorm(builder, f"{name}.post_attention_layernorm", shape.hidden_size, shape.norm_epsilon)
-        self.mlp = MLP(builder, f"{name}.mlp", shape.hidden_size, shape.mlp_size, bias=shape.mlp_bias)
+    def __init__(self, builder: Builder, name: str, layer: tuple[shapes.Sublayer, ...]) -> None:
+        self.dtype, self.shards, hidden = builder.dtype, builder.shards, builder.architecture.hidden_size
+        self.norms = nnx.List([RMSNorm(builder, f"{name}.{part.norm}", hidden) for part in layer])
+        self.mixers = nnx.List(
+            [_MIXERS[type(part.shape)](builder, f"{name}.{part.mixer}", part.shape) for part in layer]
+        )
+
+    @property
+    def stateful(self) -> Attention | Recurrent | None:
+        """The mixer that has a cache."""
+        return self.mixers[0] if isinstance(self.mixers[0], Attention | Recurrent) else None
 
     @jax.jit  # so that equal layers are traced once
     def __call__(
-        self,
-        x: Float[Array, "rows hidden"],
-        rows: _Rows,
-        pages: Shaped[Array, "pages page_size kv_width"],
-        earlier: Shaped[Array, "keys kv_width"] | None,
-    ) -> tuple[Float[Array, "rows hidden"], Shaped[Array, "keys kv_width"]]:
-        attended, pending = self.attention(self.attention_norm(x), rows, pages, earlier)
-        x += attended
-        return x + self.mlp(self.mlp_norm(x), rows.live), pending
+        self, x: Float[Array, "rows hidden"], rows: Rows, cache: Any, buffer: Any
+    ) -> tuple[Float[Array, "rows hidden"], Any]:
+        pending: Any = None
+        for norm, mixer in zip(self.norms, self.mixers, strict=True):
+            if isinstance(mixer, Attention | Recurrent):
+                term, pending = mixer(norm(x), rows, cache, buffer)
+            else:
+                term = mixer(norm(x), rows.live)
+            x += self._sum(term)
+        return x, pending
+
+    def _sum(self, term: Float[Array, "rows hidden"]) -> Float[Array, "rows hidden"]:
+        if self.shards.count == 1 or self.dtype != jnp.bfloat16:
+            return self.shards.sum(term)
+
+        def halved(term: Array) -> Array:
+            return self.shards.sum(term.astype(self.dtype)).astype(jnp.float32)
+
+        # Between accelerators the links are the cost, so they carry half the bytes.
+        return lax.platform_dependent(term, cpu=self.shards.sum, default=halved)
 
 
 class Decoder(nnx.Module):
     """A causal language model."""
 
-    def __init__(self, builder: Builder, shape: Architecture) -> None:
-        self.architecture, self.dtype, self.backends = shape, builder.dtype, builder.backends
-        self.embedding = Linear(builder, shape.hidden_size, {"model.embed_tokens": shape.vocab_size})
-        self.blocks = nnx.List(
-            [Block(builder, f"model.layers.{index}", shape, window) for index, window in enumerate(shape.windows)]
-        )
-        self.norm = RMSNorm(builder, "model.norm", shape.hidden_size, shape.norm_epsilon)
-        self.head = None if shape.tied_head else Linear(builder, shape.hidden_size, {"lm_head": shape.vocab_size})
+    def __init__(self, builder: Builder) -> None:
+        shape, prefix = builder.architecture, builder.architecture.names.prefixes[0]
+        self.architecture, self.dtype = shape, builder.dtype
+        self.backends, self.shards = builder.backends, builder.shards
+
+        def by_token(name: str) -> Linear:
+            weight = Part.whole(f"{name}.weight", shape.vocab_size, shape.hidden_size)
+            return Linear(builder, [weight], ("vocabulary", "hidden"))
+
+        self.embedding = by_token(f"{prefix}.{shape.names.embedding}")
+        self.blocks = nnx.List([Block(builder, f"{prefix}.layers.{i}", layer) for i, layer in enumerate(shape.layers)])
+        self.norm = RMSNorm(builder, f"{prefix}.{shape.names.norm}", shape.hidden_size)
+        self.head = None if shape.tied_head else by_token("lm_head")
 
     def __call__(
-        self,
-        tokens: Int[Array, "rows"],
-        layout: TreeLayout,
-        cache: KVCache,
-        earlier: Pending | None = None,
-        key_rows: Int[Array, "rows"] | None = None,
+        self, tokens: Int[Array, "rows"], layout: Layout, cache: Cache, earlier: tuple[Pending, Earlier] | None = None
     ) -> tuple[Float[Array, "rows hidden"], Pending]:
-        """Hidden states before the final norm, and each layer's pending keys and values.
+        """Hidden states before the final norm, and what each layer needs to commit the rows.
 
-        The pending keys are the rows' own, unless `earlier` gives a larger buffer (from `empty_pending`), in which
-        the rows' keys then go to `key_rows`.
+        With `earlier`, the rows join those of other forwards in buffers from `empty_pending`, which are returned.
         """
-        cos, sin = _rotation(layout.query_position, self.architecture)
-        x, rows, pending = self.embedding.lookup(tokens), _Rows(layout, cos, sin, key_rows), []
-        for index, (block, pages) in enumerate(zip(self.blocks, cache.layers, strict=True)):
-            x, keys = block(x, rows, pages, None if earlier is None else earlier[index])
-            pending.append(keys)
+        buffers, places = earlier or ((None,) * len(self.blocks), None)
+        x, rows, pending = self.embedding.lookup(tokens), Rows.of(layout, self.architecture.rope, places), []
+        for block, held, buffer in zip(self.blocks, cache.layers, buffers, strict=True):
+            x, added = block(x, rows, held, buffer)
+            pending.append(added)
         return x, tuple(pending)
 
     def logits(
         self, hidden: Float[Array, "rows hidden"], live_rows: Int[Array, ""], vocab_size: int
-    ) -> Float[Array, "rows vocabulary"]:
-        """Logits of the first `vocab_size` tokens, which leaves out the padding of the vocabulary."""
-        return (self.embedding if self.head is None else self.head)(self.norm(hidden), live_rows, vocab_size)
+    ) -> Float[Array, "rows columns"]:
+        """This device's columns of the logits. Tokens from `vocab_size` on are padding: left out, or else masked."""
+        head = self.embedding if self.head is None else self.head
+        if self.shards.count == 1:
+            return head(self.norm(hidden), live_rows, vocab_size)
+        logits = head(self.norm(hidden), live_rows)
+        return jnp.where(self.shards.columns(logits) < vocab_size, logits, MASKED)
 
-    def empty_cache(self, capacity: Capacity) -> KVCache:
-        """Pages for every layer."""
-        return KVCache(self._zeros(capacity.pages, capacity.page_size))
+    def empty_cache(self, capacity: Capacity) -> Cache:
+        """One device's pages and states."""
+        mixers = (block.stateful for block in self.blocks)
+        return Cache(tuple(mixer.empty_cache(capacity) if mixer else None for mixer in mixers), self.backends.scan)
 
-    def empty_pending(self, keys: int) -> Pending:
-        """A buffer for the keys of several forwards."""
-        return self._zeros(keys)
-
-    def _zeros(self, *leading: int) -> tuple[Array, ...]:
-        # XLA's CPU back end rewrites a whole 16-bit float array to update one row, but not an integer one.
-        as_bits = self.dtype.itemsize == 2 and self.backends.attention in ("native", "reference")
-        shape = (*leading, self.architecture.kv_width)
-        return tuple(jnp.zeros(shape, jnp.uint16 if as_bits else self.dtype) for _ in self.blocks)
+    def empty_pending(self, places: int) -> Pending:
+        """Buffers for the rows of several forwards."""
+        mixers = (block.stateful for block in self.blocks)
+        return tuple(mixer.empty_buffer(places) if mixer else None for mixer in mixers)

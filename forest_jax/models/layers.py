@@ -1,8 +1,8 @@
 """The parts of a decoder. Activations stay in float32 and are rounded to the model's dtype to be multiplied."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,46 +10,70 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from forest_jax.forest.shards import Shards
+from forest_jax.models.architecture import Architecture, MLPShape
 from forest_jax.models.backends import Backends
+from forest_jax.models.weights import Part, WeightSpec
 from pallas_kernels import native
 from pallas_kernels.tree_attention.layout import precision_for
 
-
-class WeightSpec(NamedTuple):
-    """One parameter: the checkpoint's tensors that it stacks along their first axis, and how it is stored."""
-
-    tensors: dict[str, tuple[int, ...]]
-    dtype: jnp.dtype
-    packed: bool = False
+_FLOAT32 = jnp.dtype("float32")
 
 
 @dataclass(frozen=True)
 class Builder:
-    """What a layer needs to make its parameters. `fetch` may read them, invent them or only give their shapes."""
+    """What a layer needs to make its parameters. `fetch` may read them, invent them or only give their shapes.
 
-    fetch: Callable[[WeightSpec], Array]
+    On a mesh a layer holds all devices' shards, but it runs under `shard_map`, so its sizes are those of one.
+    """
+
+    fetch: Callable[[WeightSpec], Any]
+    architecture: Architecture
     dtype: jnp.dtype
     backends: Backends
+    shards: Shards
 
     @property
     def is_native(self) -> bool:
         """Whether the products, and the small steps between them, use the C++ kernels."""
         return self.backends.matmul == "native"
 
-    def vector(self, sizes: dict[str, int]) -> nnx.Param:
-        """Norm weights or biases, in float32."""
-        return nnx.Param(self.fetch(WeightSpec({name: (size,) for name, size in sizes.items()}, jnp.dtype("float32"))))
+    @property
+    def cache_dtype(self) -> jnp.dtype:
+        """XLA's CPU back end rewrites a whole 16-bit float array to update one row, but not an integer one."""
+        as_bits = self.dtype.itemsize == 2 and self.backends.attention in ("native", "reference", None)
+        return jnp.dtype("uint16") if as_bits else self.dtype
+
+    def local(self, heads: int) -> int:
+        """One device's share of these heads."""
+        return max(heads // self.shards.count, 1)
+
+    def parameter(self, parts: Sequence[Part], *axes: str, dtype: jnp.dtype = _FLOAT32, **options: Any) -> nnx.Param:
+        """The options are those of `WeightSpec`."""
+        return nnx.Param(self.fetch(WeightSpec(tuple(parts), axes, dtype, self.shards.count, **options)))
 
 
 class Linear(nnx.Module):
-    """Projections of one input, fused into one product. `outputs` maps their names to their widths."""
+    """Projections of one input, fused into one product.
 
-    def __init__(self, builder: Builder, inputs: int, outputs: dict[str, int], *, bias: bool = False) -> None:
-        self.dtype, self.packed = builder.dtype, builder.is_native
-        self.inputs, self.outputs = inputs, sum(outputs.values())
-        tensors: dict[str, tuple[int, ...]] = {f"{name}.weight": (size, inputs) for name, size in outputs.items()}
-        self.weight = nnx.Param(builder.fetch(WeightSpec(tensors, self.dtype, self.packed)))
-        self.bias = builder.vector({f"{name}.bias": size for name, size in outputs.items()}) if bias else None
+    If the input is split over devices, or is itself one device's term of a sum (`partial`), so is the output a term.
+    """
+
+    def __init__(
+        self,
+        builder: Builder,
+        parts: Sequence[Part],
+        axes: tuple[str, str],
+        *,
+        bias: bool = False,
+        partial: bool = False,
+        dtype: jnp.dtype | None = None,
+    ) -> None:
+        self.dtype, self.packed, self.shards = dtype or builder.dtype, builder.is_native, builder.shards
+        spec = WeightSpec(tuple(parts), axes, self.dtype, self.shards.count, form="packed" if self.packed else "plain")
+        (self.outputs, self.inputs), self.partial = spec.shard_shape, partial or spec.split_axis == 1
+        self.weight = nnx.Param(builder.fetch(spec))
+        self.bias = builder.parameter([bias_of(part) for part in parts], axes[0]) if bias else None
 
     def __call__(
         self, x: Float[Array, "rows inputs"], live_rows: Int[Array, ""], outputs: int | None = None
@@ -60,13 +84,21 @@ class Linear(nnx.Module):
             y = native.matmul(x, weight, live_rows, outputs=self.outputs, dtype=self.dtype)
         else:
             y = lax.platform_dependent(x.astype(self.dtype), weight, cpu=_padded_product, default=_product)
-        return (y if self.bias is None else y + self.bias.get_value())[:, :outputs]
+        if self.bias is not None:
+            y += self.bias.get_value() * (self.shards.index == 0 if self.partial else 1)
+        return y[:, :outputs]
 
     def lookup(self, index: Int[Array, "rows"]) -> Float[Array, "rows inputs"]:
         """Rows of the weight, for use as an embedding."""
-        weight, index = self.weight.get_value(), jnp.clip(index, 0, self.outputs - 1)
+        weight = self.weight.get_value()
+        shard, index = jnp.divmod(jnp.clip(index, 0, self.outputs * self.shards.count - 1), self.outputs)
         rows = native.weight_rows(weight, index, self.dtype)[:, : self.inputs] if self.packed else weight[index]
-        return rows.astype(jnp.float32)
+        return self.shards.sum(jnp.where(shard[:, None] == self.shards.index, rows.astype(jnp.float32), 0))
+
+
+def bias_of(part: Part) -> Part:
+    """The bias that goes with these rows of a weight."""
+    return part._replace(tensor=part.tensor.removesuffix("weight") + "bias", shape=part.shape[:1])
 
 
 def _product(x: Float[Array, "rows inputs"], weight: Float[Array, "outputs inputs"]) -> Float[Array, "rows outputs"]:
@@ -82,11 +114,12 @@ def _padded_product(
 
 
 class RMSNorm(nnx.Module):
-    """Root-mean-square normalisation of the last axis."""
+    """Root-mean-square normalisation of the last axis. `offset` is the architecture's unless given."""
 
-    def __init__(self, builder: Builder, name: str, size: int, epsilon: float) -> None:
-        self.epsilon, self.is_native = epsilon, builder.is_native
-        self.weight = builder.vector({f"{name}.weight": size})
+    def __init__(self, builder: Builder, name: str, size: int, offset: float | None = None) -> None:
+        self.epsilon, self.is_native = builder.architecture.norm_epsilon, builder.is_native
+        offset = builder.architecture.norm_offset if offset is None else offset
+        self.weight = builder.parameter([Part.whole(f"{name}.weight", size)], "whole", offset=offset)
 
     def __call__(self, x: Float[Array, "*rows size"]) -> Float[Array, "*rows size"]:
         if self.is_native:
@@ -95,16 +128,31 @@ class RMSNorm(nnx.Module):
 
 
 class MLP(nnx.Module):
-    """The gated feed-forward network."""
+    """The feed-forward network. It gives this device's term of the output."""
 
-    def __init__(self, builder: Builder, name: str, hidden_size: int, size: int, *, bias: bool) -> None:
-        self.is_native = builder.is_native
-        self.gate_up = Linear(builder, hidden_size, {f"{name}.gate_proj": size, f"{name}.up_proj": size}, bias=bias)
-        self.down = Linear(builder, size, {f"{name}.down_proj": hidden_size}, bias=bias)
+    def __init__(self, builder: Builder, name: str, shape: MLPShape) -> None:
+        self.shape, self.is_native = shape, builder.is_native
+        up, down = mlp_parts(name, shape, builder.architecture.hidden_size)
+        self.up = Linear(builder, up, ("mlp", "hidden"), bias=shape.bias)
+        self.down = Linear(builder, down, ("hidden", "mlp"), bias=shape.bias)
 
     def __call__(self, x: Float[Array, "rows hidden"], live_rows: Int[Array, ""]) -> Float[Array, "rows hidden"]:
-        both = self.gate_up(x, live_rows)
-        if self.is_native:
-            return self.down(native.swiglu(both, live_rows), live_rows)
-        gate, up = jnp.split(both, 2, axis=1)
-        return self.down(jax.nn.silu(gate) * up, live_rows)
+        return self.down(activate(self.up(x, live_rows), self.shape, live_rows, self.is_native), live_rows)
+
+
+def mlp_parts(name: str, shape: MLPShape, width: int) -> tuple[list[Part], list[Part]]:
+    """The stored matrices before and after the activation."""
+    up = [Part.whole(f"{name}.{kind}_proj.weight", shape.size, width) for kind in ("gate", "up")[not shape.gated :]]
+    return up, [Part.whole(f"{name}.down_proj.weight", width, shape.size)]
+
+
+def activate(
+    x: Float[Array, "rows projected"], shape: MLPShape, live_rows: Int[Array, ""], is_native: bool
+) -> Float[Array, "rows size"]:
+    """The step between an MLP's two products."""
+    if not shape.gated:
+        return jnp.square(jax.nn.relu(x))
+    if is_native:
+        return native.swiglu(x, live_rows)
+    gate, up = jnp.split(x, 2, axis=1)
+    return jax.nn.silu(gate) * up

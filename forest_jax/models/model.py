@@ -1,22 +1,27 @@
 """A checkpoint in memory: decoder, tokenizer and stop tokens."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 
 from forest_jax.errors import InputError
-from forest_jax.models.architecture import Architecture, parse_architecture
-from forest_jax.models.backends import MatmulBackend, check_forced, select_backends
-from forest_jax.models.checkpoint import Checkpoint, open_checkpoint
+from forest_jax.forest.shards import TENSOR, WHOLE, Shards
+from forest_jax.models import hosts
+from forest_jax.models.architecture import Architecture
+from forest_jax.models.backends import Needs, check_forced, select_backends
+from forest_jax.models.checkpoint import Checkpoint, abstract_decoder, open_checkpoint
 from forest_jax.models.decoder import Decoder
+from forest_jax.models.families import parse_architecture
 from forest_jax.models.hub import locate, read_json
+from forest_jax.models.sharding import indivisible
 from forest_jax.models.tokenizer import Tokenizer
-from pallas_kernels.tree_attention.api import Backend, preferred_backend
+from pallas_kernels.tree_attention.api import preferred_backend
 
 DType = Literal["auto", "bfloat16", "float16", "float32"]
 
@@ -55,28 +60,44 @@ class Model:
 
     info: ModelInfo
     decoder: Decoder
+    mesh: Mesh
 
 
 @dataclass(frozen=True)
 class Loader:
-    """Loads models for one device and one choice of kernels."""
+    """Loads models for one mesh and one choice of kernels. If `abstract`, it gives their shapes and reads no weight."""
 
-    device: jax.Device
+    mesh: Mesh
     page_size: int
-    attention: Backend | Literal["auto"] = "auto"
-    matmul: MatmulBackend | Literal["auto"] = "auto"
+    kernels: Mapping[str, str]
     progress: Progress = no_progress
+    abstract: bool = False
+
+    @property
+    def device(self) -> jax.Device:
+        """One of this host's devices, which stands for all."""
+        return self.mesh.devices.flat[0] if self.abstract else self.mesh.local_devices[0]
 
     def load(self, info: ModelInfo, dtype: DType) -> Model:
-        """Put a model on the device. Whatever can be refused is refused before the slow steps."""
-        resolved = jnp.dtype(self._automatic_dtype(info.architecture) if dtype == "auto" else dtype)
-        checkpoint, choice = info.open_weights(), (self.device, self.page_size, self.attention, self.matmul)
-        check_forced(info.architecture, resolved, *choice)
+        """Split a model over the `tensor` axis, or copy it to every device if that does not divide it.
+
+        Whatever can be refused is refused before the slow steps.
+        """
+        architecture, tensor = info.architecture, self.mesh.shape[TENSOR]
+        resolved = jnp.dtype(self._automatic_dtype(architecture) if dtype == "auto" else dtype)
+        shards = WHOLE if indivisible(architecture, tensor) else Shards(tensor)
+        needs = Needs(architecture, resolved, self.page_size, shards.count)
+        check_forced(needs, self.device, self.kernels)
+        if self.abstract:
+            backends = select_backends(needs, self.device, self.kernels, trial=False)
+            return Model(info, abstract_decoder(architecture, resolved, backends, self.mesh, shards), self.mesh)
+        checkpoint = info.open_weights()
         self.progress("Preparing kernels", 0, 1)
-        backends = select_backends(info.architecture, resolved, *choice)
+        backends = select_backends(needs, self.device, self.kernels)
         self.progress("Preparing kernels", 1, 1)
+        hosts.require_same(self.mesh, "model, dtype or kernels", (checkpoint.architecture, resolved, backends))
         report = functools.partial(self.progress, f"Loading {info.name}")
-        return Model(info, checkpoint.load(resolved, backends, self.device, report))
+        return Model(info, checkpoint.load(resolved, backends, self.mesh, shards, report), self.mesh)
 
     def _automatic_dtype(self, architecture: Architecture) -> str:
         """The checkpoint's own dtype, unless the device lacks it."""
@@ -98,10 +119,17 @@ def inspect_model(name: str) -> ModelInfo:
 
 
 def _eos_ids(folder: Path, config: dict[str, Any], tokenizer: Tokenizer | None) -> frozenset[int]:
+    def listed(source: dict[str, Any]) -> frozenset[int] | None:
+        if (ids := source.get("eos_token_id")) is None:
+            return None
+        tokens = ids if isinstance(ids, list) else [ids]
+        if not all(type(token) is int for token in tokens):
+            raise InputError(f"{folder}: eos_token_id must be an integer or a list of them, not {ids!r}")
+        return frozenset(tokens)
+
     for source in (read_json(folder / "generation_config.json", required=False), config):
-        if (ids := source.get("eos_token_id")) is not None:
-            listed = ids if isinstance(ids, list) else [ids]
-            if not all(type(token) is int for token in listed):
-                raise InputError(f"{folder}: eos_token_id must be an integer or a list of them, not {ids!r}")
-            return frozenset(listed)
-    return frozenset([] if tokenizer is None or tokenizer.eos_id is None else [tokenizer.eos_id])
+        if (ids := listed(source)) is not None:
+            return ids
+    # A nested config names the end of a document, and only the tokenizer the end of a chat turn.
+    of_tokenizer = frozenset([] if tokenizer is None or tokenizer.eos_id is None else [tokenizer.eos_id])
+    return of_tokenizer | (listed(config.get("text_config") or {}) or frozenset())

@@ -1,6 +1,16 @@
 """CPU kernels in C++ behind `jax.ffi`, compiled on first use."""
 
 from pallas_kernels.native.build import BuildError, load
-from pallas_kernels.native.ops import attend, matmul, pack_weight, rms_norm, swiglu, weight_rows
+from pallas_kernels.native.ops import attend, grouped_matmul, matmul, pack_weight, rms_norm, swiglu, weight_rows
 
-__all__ = ["BuildError", "attend", "load", "matmul", "pack_weight", "rms_norm", "swiglu", "weight_rows"]
+__all__ = [
+    "BuildError",
+    "attend",
+    "grouped_matmul",
+    "load",
+    "matmul",
+    "pack_weight",
+    "rms_norm",
+    "swiglu",
+    "weight_rows",
+]

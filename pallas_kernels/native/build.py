@@ -16,7 +16,7 @@ import jax
 import jaxlib
 
 _SOURCES = Path(__file__).parent / "csrc"
-_KERNELS = ("matmul", "attention", "rms_norm", "swiglu")
+_KERNELS = ("matmul", "grouped_matmul", "attention", "rms_norm", "swiglu")
 _COMMON_FLAGS = ("-std=c++17", "-O3", "-shared", "-fPIC", "-pthread", "-fvisibility=hidden", "-ffp-contract=fast", "-w")
 
 # Best first, each with the processor features that it needs.

@@ -19,18 +19,20 @@ _PANEL = 32  # output columns that are stored together; kPanel in matmul.h
 _FORMATS = ("bfloat16", "float16", "float32")  # in the order of Format in simd.h
 
 
-def pack_weight(weight: Float[np.ndarray, "outputs inputs"]) -> Shaped[np.ndarray, "panels steps 32 pair"]:
+def pack_weight(
+    weight: Float[np.ndarray, "*groups outputs inputs"],
+) -> Shaped[np.ndarray, "*groups panels steps 32 pair"]:
     """Reorder a matrix so that `matmul` reads it as one stream, padding with zeros.
 
     bfloat16 keeps two neighbouring inputs together, as the dot-product instruction takes them. 16-bit weights
     are returned as their bits, which XLA never converts or copies on its own.
     """
-    pair = 2 if weight.dtype == jnp.bfloat16 else 1
+    (*groups, outputs, inputs), pair = weight.shape, 2 if weight.dtype == jnp.bfloat16 else 1
     bits = weight.view(np.uint16) if weight.dtype.itemsize == 2 else weight
-    if weight.shape[0] % _PANEL or weight.shape[1] % pair:
-        bits = np.pad(bits, ((0, -weight.shape[0] % _PANEL), (0, -weight.shape[1] % pair)))
+    if outputs % _PANEL or inputs % pair:
+        bits = np.pad(bits, [*[(0, 0)] * len(groups), (0, -outputs % _PANEL), (0, -inputs % pair)])
     words = np.ascontiguousarray(bits).view(f"u{pair * bits.itemsize}")
-    panels = words.reshape(-1, _PANEL, words.shape[1]).transpose(0, 2, 1)
+    panels = words.reshape(*groups, -1, _PANEL, words.shape[-1]).swapaxes(-1, -2)
     packed = np.frombuffer(_huge_pages(words.nbytes), words.dtype, words.size).reshape(panels.shape)
     packed[...] = panels
     return packed.view(bits.dtype).reshape(*panels.shape, pair)
@@ -65,6 +67,19 @@ def matmul(
     """
     call = jax.ffi.ffi_call(target_name("matmul"), jax.ShapeDtypeStruct((x.shape[0], outputs), jnp.float32))
     return call(x.astype(jnp.float32), packed, live_rows.astype(jnp.int32), format=_format(dtype))
+
+
+def grouped_matmul(
+    x: Float[Array, "rows inputs"],
+    packed: Shaped[Array, "groups panels steps 32 pair"],
+    offsets: Int[Array, "groups+1"],
+    *,
+    outputs: int,
+    dtype: jnp.dtype,
+) -> Float[Array, "rows outputs"]:
+    """`matmul` of rows `offsets[g]:offsets[g + 1]` with matrix g. Other rows are left undefined."""
+    call = jax.ffi.ffi_call(target_name("grouped_matmul"), jax.ShapeDtypeStruct((x.shape[0], outputs), jnp.float32))
+    return call(x.astype(jnp.float32), packed, offsets.astype(jnp.int32), format=_format(dtype))
 
 
 def rms_norm(x: Float[Array, "*rows size"], weight: Float[Array, "size"], epsilon: float) -> Float[Array, "*rows size"]:

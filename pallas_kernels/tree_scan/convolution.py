@@ -25,7 +25,9 @@ def tree_convolution(
     """
     layout.check(inputs.shape[0])
     taps = [*_preceding(inputs, history, layout, layout.parent, layout.request, weight.shape[0] - 1), inputs]
-    return sum((tap.view(dtype or tap.dtype) * weight[i].astype(jnp.float32) for i, tap in enumerate(taps)), jnp.zeros(()))
+    return sum(
+        (tap.view(dtype or tap.dtype) * weight[i].astype(jnp.float32) for i, tap in enumerate(taps)), jnp.zeros(())
+    )
 
 
 def commit_convolution(

@@ -35,7 +35,9 @@ def scan(
             queries = _for_each_head(_rows(padded.queries, tile.first, size), state.shape[1])
             beta = None if padded.beta is None else _rows(padded.beta, tile.first, size)[:, None]
             earlier = None if layout.chains else (index, functools.partial(load, updates))
-            output, update = solver.scan(queries, tile, beta, current, earlier)
+            output, update = solver.scan(
+                solver.probe(queries, tile, delta=beta is not None), tile, beta, current, earlier
+            )
             if layout.chains:
                 current = lax.cond(
                     index + 1 < tiles, lambda: solver.fold(current, tile._replace(values=update)), lambda: current

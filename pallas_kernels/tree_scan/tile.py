@@ -9,13 +9,20 @@ w[i, j] the decay along the path from row j down to row i, or 0 if j is not on t
 Mamba-2 (Dao and Gu) is the same with u = v.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
+
+_FEW_ROWS = 8  # up to here, a TPU's vector unit needs fewer instructions than its matrix unit
+
+# Given keys or a state, the products of a tile's queries with its rows; for the delta rule, then those of its keys.
+# `scan` reads keys and states in no other way, so a back end may pass them in any form that its probe takes.
+Probe = Callable[[Any], list[Array]]
 
 
 class Tile(NamedTuple):
@@ -39,7 +46,7 @@ class Solver:
 
     def scan(
         self,
-        queries: Float[Array, "*heads size key_dim"],
+        probe: Probe,
         tile: Tile,
         beta: Float[Array, "*heads 1 size"] | None,
         state: Float[Array, "*heads value_dim key_dim"],
@@ -49,9 +56,8 @@ class Solver:
 
         `earlier` counts and loads the request's solved tiles that `state` does not cover.
         """
-        probes = [queries] if beta is None else [queries, tile.keys]
         weights, path_sum = self._path_weights(tile, tile.first, jnp.zeros_like(tile.values).sum(-1, keepdims=True))
-        read = [jnp.zeros_like(tile.values) for _ in probes]
+        read = [jnp.zeros_like(tile.values)] * (1 if beta is None else 2)
         if earlier is not None:
             count, load = earlier
 
@@ -59,19 +65,20 @@ class Solver:
                 above = load(count - 1 - step)
                 weights, path_sum = self._path_weights(above, tile.first, sums[1])
                 updates = jnp.where(self.owns(above.first), above.values, 0)
-                parts = [self._dot(weights * self._dot(probe, above.keys, -1), updates) for probe in probes]
+                parts = [self._mix(weights * similarity, updates) for similarity in probe(above.keys)]
                 return [total + part for total, part in zip(sums[0], parts, strict=True)], path_sum
 
             read, path_sum = lax.fori_loop(0, count, look_back, (read, path_sum))
-        read = [part + jnp.exp(path_sum) * self._dot(probe, state, -1) for part, probe in zip(read, probes, strict=True)]
+        read = [part + jnp.exp(path_sum) * held for part, held in zip(read, probe(state), strict=True)]
+        mixing = [weights * similarity for similarity in probe(tile.keys)]
 
         # A fault is a NaN in the decay. It must reach the row's descendants, and no other row as 0 * NaN.
         updates, sound = tile.values, path_sum == path_sum
         if beta is not None:
             strength = self._column(beta, self._index(0) == self._index(1))
-            coupling = jnp.where(sound, strength * weights * self._dot(tile.keys, tile.keys, -1), 0)
+            coupling = jnp.where(sound, strength * mixing[1], 0)
             updates = self._solve(coupling, jnp.where(sound, strength * (tile.values - read[1]), 0))
-        return read[0] + self._dot(weights * self._dot(queries, tile.keys, -1), updates), updates
+        return read[0] + self._mix(mixing[0], updates), updates
 
     def fold(
         self, state: Float[Array, "*heads value_dim key_dim"], tile: Tile
@@ -80,7 +87,17 @@ class Solver:
         log_decay = jnp.where(self.owns(tile.first, 1), tile.log_decay, 0)
         later = self._column(log_decay, self._index(1) > self._index(0))
         updates = jnp.where(self.owns(tile.first), jnp.exp(later) * tile.values, 0)
-        return jnp.exp(log_decay.sum(-1, keepdims=True)) * state + self._dot(updates.swapaxes(-1, -2), tile.keys)
+        return jnp.exp(log_decay.sum(-1, keepdims=True)) * state + self.dot(updates.swapaxes(-1, -2), tile.keys)
+
+    def probe(self, queries: Float[Array, "heads size key_dim"], tile: Tile, *, delta: bool) -> Probe:
+        """Stacks queries and keys, so that a TPU loads the other factor into its matrix unit once."""
+        stacked = jnp.concatenate([queries, tile.keys], axis=1) if delta else queries
+
+        def multiply(rows: Array) -> list[Array]:
+            products = self.dot(stacked, rows, -1)
+            return [products[:, first : first + self.size] for first in range(0, stacked.shape[1], self.size)]
+
+        return multiply
 
     def owns(self, first: Int[Array, ""], axis: int = 0) -> Bool[Array, "#size #size"]:
         """Which rows of a tile are the request's, along one axis."""
@@ -99,7 +116,7 @@ class Solver:
         on_path = (self.start <= column) & (column <= row) & (row < above.end)
         steps = jnp.where(on_path, above.log_decay, 0)
         after = jnp.broadcast_to((self._index(0) > self._index(1)).astype(jnp.float32), steps.shape)
-        return jnp.where(on_path, jnp.exp(below + self._dot(steps, after)), 0), below + steps.sum(-1, keepdims=True)
+        return jnp.where(on_path, jnp.exp(below + self._mix(steps, after)), 0), below + steps.sum(-1, keepdims=True)
 
     def _solve(
         self, coupling: Float[Array, "*heads size size"], right: Float[Array, "*heads size value_dim"]
@@ -109,14 +126,26 @@ class Solver:
         The inverse grows from diagonal blocks of doubling size. A power series would overflow with repeated keys.
         """
         row, column = self._index(0), self._index(1)
+        if self.size <= _FEW_ROWS:
+            below = jnp.where(row > column, coupling, 0)
+            for j in range(self.size - 1):
+                right -= below[..., j : j + 1] * right[..., j : j + 1, :]
+            return right
 
         def corner(half: int) -> Array:
             return jnp.where((row > column) & ((row ^ column) >= half) & ((row ^ column) < 2 * half), coupling, 0)
 
         inverse = (row == column).astype(jnp.float32) - corner(1)
         for level in range(1, self.size.bit_length() - 1):
-            inverse -= self._dot(self._dot(inverse, corner(1 << level)), inverse)
-        return self._dot(inverse, right)
+            inverse -= self.dot(self.dot(inverse, corner(1 << level)), inverse)
+        return self.dot(inverse, right)
+
+    def _mix(
+        self, weights: Float[Array, "*heads size size"], rows: Float[Array, "*heads size width"]
+    ) -> Float[Array, "*heads size width"]:
+        if self.size > _FEW_ROWS:
+            return self.dot(weights, rows)
+        return functools.reduce(jnp.add, (weights[..., j : j + 1] * rows[..., j : j + 1, :] for j in range(self.size)))
 
     def _index(self, axis: int) -> Int[Array, "size size"]:
         return lax.broadcasted_iota(jnp.int32, (self.size, self.size), axis)
@@ -126,7 +155,8 @@ class Solver:
     ) -> Float[Array, "*heads size 1"]:
         return jnp.where(chosen, of_rows, 0).sum(-1, keepdims=True)
 
-    def _dot(self, left: Array, right: Array, right_axis: int = -2) -> Array:
+    def dot(self, left: Array, right: Array, right_axis: int = -2) -> Array:
+        """A matrix product for each head; with `right_axis=-1`, by the transpose."""
         heads = tuple(range(left.ndim - 2))
         dimensions = (((left.ndim - 1,), (right.ndim + right_axis,)), (heads, heads))
         return lax.dot_general(left, right, dimensions, self.precision, preferred_element_type=jnp.float32)

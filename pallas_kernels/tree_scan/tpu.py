@@ -184,7 +184,8 @@ def _scan_kernel(
             current = jnp.where(index == 0, current, scratch[...])
         queries = _for_each_head(operands.queries, state.shape[0])
         beta = None if operands.beta is None else operands.beta[...]
-        output, update = solver.scan(queries, tile, beta, current, None if chains else (index, load))
+        probe = solver.probe(queries, tile, delta=beta is not None)
+        output, update = solver.scan(probe, tile, beta, current, None if chains else (index, load))
         for block, value in ((outputs, output), (updates, update)):
             block[...] = jnp.where(solver.owns(tile.first), value, block[...])
 

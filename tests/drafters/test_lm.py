@@ -5,26 +5,11 @@ import dataclasses
 import jax
 import numpy as np
 import pytest
-from scipy import special
 
 from forest_jax import Engine, SamplingParams, load_model
 from forest_jax.drafters.lm import LMDrafter
 from forest_jax.round import Shape
-from tests.tiny import NaiveModel, random_prompts, token_ids, tokens_per_round
-
-
-def naive_beam(model, text, beam, room):
-    pool, frontier = {}, {(): 0.0}
-    for _ in range(min(beam.depth, room)):
-        level = {}
-        for path, priority in frontier.items():
-            edges = special.log_softmax(beam.sharpness * model.logits([*text, *path]))
-            level |= {(*path, int(token)): priority + edges[token] for token in np.argsort(-edges)[: beam.children]}
-        pool |= level
-        frontier = {path: level[path] for path in sorted(level, key=level.get, reverse=True)[: beam.width]}
-        if np.exp(list(frontier.values())).sum() < beam.stop_below:
-            break
-    return pool
+from tests.tiny import NaiveModel, naive_beam, random_prompts, token_ids, tokens_per_round
 
 
 @pytest.mark.parametrize("stop_below", [0, 0.6])

@@ -36,10 +36,13 @@ ffi::Error SwiGluHandler(F32 x, S32 live_rows, ffi::Result<F32> y) {
   return ffi::Error::Success();
 }
 
+size_t PackedBytes(int64_t inputs, int64_t outputs, int32_t format) {
+  return RoundUp(outputs, kPanel) * RoundUp(inputs, format == kBFloat16 ? 2 : 1) * (format == kFloat32 ? 4 : 2);
+}
+
 ffi::Error MatmulHandler(F32 x, Any weights, S32 live_rows, ffi::Result<F32> y, int32_t format) {
   const int64_t inputs = x.dimensions()[1], outputs = y->dimensions()[1];
-  const int64_t stored = RoundUp(outputs, kPanel) * RoundUp(inputs, format == kBFloat16 ? 2 : 1);
-  if (weights.size_bytes() != stored * (format == kFloat32 ? 4 : 2)) {
+  if (weights.size_bytes() != PackedBytes(inputs, outputs, format)) {
     return ffi::Error::InvalidArgument("matmul: the packed weights do not have this shape and dtype");
   }
   const int64_t live = ZeroPadding(live_rows, *y);
@@ -50,6 +53,21 @@ ffi::Error MatmulHandler(F32 x, Any weights, S32 live_rows, ffi::Result<F32> y, 
 
 bool AreOffsets(const int32_t* offsets, int64_t requests, int64_t total) {
   return offsets[0] >= 0 && offsets[requests] <= total && std::is_sorted(offsets, offsets + requests + 1);
+}
+
+ffi::Error GroupedMatmulHandler(F32 x, Any weights, S32 offsets, ffi::Result<F32> y, int32_t format) {
+  const int64_t inputs = x.dimensions()[1], outputs = y->dimensions()[1], groups = offsets.element_count() - 1;
+  const size_t stride = PackedBytes(inputs, outputs, format);
+  const int32_t* first = offsets.typed_data();
+  if (weights.size_bytes() != groups * stride || !AreOffsets(first, groups, x.dimensions()[0])) {
+    return ffi::Error::InvalidArgument("grouped matmul: the packed weights or the offsets do not fit the rows");
+  }
+  for (int64_t group = 0; group < groups; ++group, ++first) {
+    const MatmulArgs args{x.typed_data() + *first * inputs, static_cast<char*>(weights.untyped_data()) + group * stride,
+                          y->typed_data() + *first * outputs, first[1] - *first, inputs, outputs};
+    if (args.rows > 0) WithFormat(format, [&](auto f) { Matmul<f()>(args).Run(); });
+  }
+  return ffi::Error::Success();
 }
 
 bool StaysInPages(const AttentionArgs& args, int64_t pages) {
@@ -93,6 +111,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(forest_rms_norm, RmsNormHandler,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(forest_swiglu, SwiGluHandler, ffi::Ffi::Bind().Arg<F32>().Arg<S32>().Ret<F32>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(forest_matmul, MatmulHandler,
+                              ffi::Ffi::Bind().Arg<F32>().Arg<Any>().Arg<S32>().Ret<F32>().Attr<int32_t>("format"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(forest_grouped_matmul, GroupedMatmulHandler,
                               ffi::Ffi::Bind().Arg<F32>().Arg<Any>().Arg<S32>().Ret<F32>().Attr<int32_t>("format"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(forest_attention, AttentionHandler,

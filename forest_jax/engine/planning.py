@@ -1,0 +1,165 @@
+"""Compiles an engine's largest programs for hardware that is not there, and accounts for each device's memory."""
+
+import functools
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
+
+from forest_jax.config import Config
+from forest_jax.engine import program, setup, sizing
+from forest_jax.engine.devices import cache_allowance
+from forest_jax.engine.mesh import arrange
+from forest_jax.engine.runner import MeshRunner
+from forest_jax.engine.state import build_schedule, initial_state, size_in_bytes
+from forest_jax.engine.topologies import Topology
+from forest_jax.errors import first_line
+from forest_jax.forest.shards import DATA
+from forest_jax.models.cache import Cache, Pending, RecurrentRows, RecurrentState
+from forest_jax.models.model import Progress, no_progress
+from forest_jax.models.sharding import partition
+from forest_jax.round import Models, Shape, State, run_round
+
+
+def plan(config: Config, topology: Topology, progress: Progress = no_progress) -> dict[str, Any]:
+    """The report that docs/commands.md describes. No weight is read."""
+    alone = config.mesh.data == config.mesh.tensor == 1
+    mesh = arrange(config.mesh, topology.devices[:1] if alone else topology.devices, "the topology has")
+    info, loader = (
+        setup.inspect_target(config, *mesh.devices.shape),
+        setup.make_loader(config.engine, mesh, abstract=True),
+    )
+    assert config.target is not None
+    target = loader.load(info, config.target.dtype)
+    models = setup.assemble_models(config, target, None, loader)
+    held = functools.partial(_bytes_on_device, mesh)
+
+    progress("Tracing", 0, 1)
+    weights = held([jax.ShapeDtypeStruct(w.sharding.shard_shape(w.shape), w.dtype) for w in jax.tree.leaves(models)])
+    capacity, problem = sizing.plan_capacity(config.engine, target, models, cache_allowance(topology.memory, weights))
+    buckets, runner = sizing.plan_buckets(config, target, models, capacity), MeshRunner(models, capacity, mesh)
+    shape = buckets.decode[-1]
+    state, pending = runner.spread.local_shapes(functools.partial(_state_and_pending, runner, shape), models)
+    layers = [layer for cache in (state.cache, state.drafter) if isinstance(cache, Cache) for layer in cache.layers]
+    pages, recurrent = _by_kind(layers, RecurrentState)
+    pending_keys, records = _by_kind(pending, RecurrentRows)
+    sizes = {
+        "weight_bytes": weights,
+        "kv_cache_bytes": held(pages),
+        "recurrent_state_bytes": held(recurrent),
+        "verification_record_bytes": held(records),
+        "pending_kv_bytes": held(pending_keys),
+    }
+    sizes["other_state_bytes"] = held(state) - sizes["kv_cache_bytes"] - sizes["recurrent_state_bytes"]
+    progress("Tracing", 1, 1)
+
+    total, facts = sum(sizes.values()), dict.fromkeys(("temporary_bytes", *_AUDIT))
+    if weights > topology.memory:
+        problem = "the weights alone are more than a device holds; raise mesh.tensor"
+    if problem is None:
+        try:
+            compiled = _compile(runner, shape, buckets.prefill[-1], progress)
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            problem = first_line(error)
+        else:
+            peak = max(total, *map(_peak_bytes, compiled))
+            total, facts = (
+                peak,
+                {"temporary_bytes": peak - total} | _audit(compiled, [*pages, *(s.matrix for s in recurrent)]),
+            )
+            if total > topology.memory:
+                problem = "a round's temporaries do not fit; lower engine.prefill_chunk, engine.pages or forest.budget"
+    snapshot = size_in_bytes(_by_kind(state.cache.layers, RecurrentState)[1]) // capacity.slots
+    return {
+        "version": 1,
+        "fits": problem is None,
+        "problem": problem,
+        "device": loader.device.device_kind,
+        "mesh": dict(mesh.shape),
+        "dtype": target.decoder.dtype.name,
+        "backends": target.decoder.backends.in_use,
+        "requests": config.engine.max_concurrency,
+        "rows": shape.rows * mesh.shape[DATA],
+        "pages": capacity.pages * mesh.shape[DATA],
+        **sizes,
+        "total_bytes": total,
+        "limit_bytes": topology.memory,
+        "snapshot_bytes": snapshot * shape.rows,
+        **facts,
+    }
+
+
+_AUDIT = ("kernel_calls", "largest_all_gather_bytes", "cache_copies")
+
+
+def _audit(compiled: list[jax.stages.Compiled], caches: list[jax.ShapeDtypeStruct]) -> dict[str, Any]:
+    texts = [each.as_text() or "" for each in compiled]
+    gathered, copies = max(map(program.largest_gather, texts)), sum(program.copies_of(text, caches) for text in texts)
+    return dict(zip(_AUDIT, (program.kernel_calls(texts[0]), gathered, copies), strict=True))
+
+
+def _by_kind(layers: Any, recurrent: type) -> tuple[list[Any], list[Any]]:
+    """The entries of the attention layers, and those of the recurrent ones."""
+    present = [layer for layer in layers if layer is not None]
+    return [x for x in present if not isinstance(x, recurrent)], [x for x in present if isinstance(x, recurrent)]
+
+
+def _state_and_pending(runner: MeshRunner, shape: Shape, models: Models) -> tuple[State, Pending]:
+    """One device's state, and what a round's `verify` hands to its `commit`."""
+    state, results = initial_state(models, runner.capacity), {}
+
+    def record(name: str, stage: Any, *args: Any, **kwargs: Any) -> Any:
+        results[name] = stage(*args, **kwargs)
+        return results[name]
+
+    schedule = jax.tree.map(jax.numpy.asarray, build_schedule([], shape.requests, runner.capacity))
+    run_round(models, state, state.slots.gather(schedule), shape, record)
+    return state, results["verify"][1]
+
+
+def _bytes_on_device(mesh: Mesh, arrays: Any) -> int:
+    """As the compiler lays them out, with a TPU's padding."""
+    sharding = SingleDeviceSharding(mesh.devices.flat[0])
+    placed = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding) for leaf in jax.tree.leaves(arrays)]
+    if not placed:
+        return 0
+    # Equal arrays take equal room, so each kind is measured once, and no program here can exceed the memory.
+    measure = functools.cache(
+        lambda array: _analysis(jax.jit(lambda x: x).lower(array).compile()).argument_size_in_bytes
+    )
+    return sum(map(measure, placed))
+
+
+def _compile(runner: MeshRunner, decode: Shape, prefill: Shape, progress: Progress) -> list[jax.stages.Compiled]:
+    """The largest round, the largest prefill, and the drafter's prefill if it has one."""
+    spread, models, mesh = runner.spread, runner.models, runner.mesh
+
+    def place(arrays: Any, *axes: str) -> Any:
+        sharding = NamedSharding(mesh, partition(*axes))
+        return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), arrays)
+
+    state = place(jax.eval_shape(lambda models: spread.allocate(models, runner.capacity), models), "device")
+    calls: list[tuple[Any, Any]] = [(type(spread).run, decode), (type(spread).run, prefill)]
+    if models.drafter.tree is not None and models.drafter.tree.max_lag is not None:
+        calls.append((type(spread).catch_up, prefill.rows))
+    schedules = place(runner.schedules([], decode.requests))
+    progress("Compiling", 0, len(calls))
+    with ThreadPoolExecutor() as pool:
+        futures = [pool.submit(call.lower(spread, models, state, schedules, size).compile) for call, size in calls]
+        for done, future in enumerate(futures, 1):
+            future.result()
+            progress("Compiling", done, len(calls))
+    return [future.result() for future in futures]
+
+
+def _analysis(compiled: jax.stages.Compiled) -> Any:
+    return compiled.memory_analysis()
+
+
+def _peak_bytes(compiled: jax.stages.Compiled) -> int:
+    sizes = _analysis(compiled)
+    results = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    return sizes.argument_size_in_bytes + results + sizes.temp_size_in_bytes + sizes.generated_code_size_in_bytes

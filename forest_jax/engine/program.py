@@ -1,0 +1,36 @@
+"""What a compiled program does, read from its text."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable
+
+import jax
+
+_KERNEL = re.compile(r'custom_call_target="[^"]*(?:triton|tpu_custom_call).*?op_name="[^"]*?(\w+)\)?/pallas_call')
+_ARRAY = re.compile(r"\b[a-z]+(\d+)\[([\d,]*)\]")
+
+
+def kernel_calls(program: str) -> dict[str, int]:
+    """How often each Pallas kernel appears."""
+    return dict(sorted(Counter(_KERNEL.findall(program)).items()))
+
+
+def largest_gather(program: str) -> int:
+    """Bytes of the largest array that an all-gather makes."""
+    arrays = _results(program, "all-gather(?:-start)?")
+    return max((bits // 8 * math.prod(shape) for bits, shape in arrays), default=0)
+
+
+def copies_of(program: str, arrays: Iterable[jax.ShapeDtypeStruct]) -> int:
+    """How many copies make an array like one of these."""
+    watched = {(8 * array.dtype.itemsize, array.shape) for array in arrays}
+    return sum(result in watched for result in _results(program, "copy"))
+
+
+def _results(program: str, operation: str) -> list[tuple[int, tuple[int, ...]]]:
+    return [
+        (int(bits), tuple(int(size) for size in sizes.split(",") if size))
+        for result in re.findall(rf"^[^=\n]+ = (\([^=\n]*\)|\S+) {operation}\(", program, re.MULTILINE)
+        for bits, sizes in _ARRAY.findall(result)
+    ]

@@ -1,0 +1,61 @@
+"""The device state of an engine, and the host's arrays that feed it."""
+
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from forest_jax.config import SamplingParams
+from forest_jax.engine.scheduler import Work
+from forest_jax.forest.batch import Sampling, Schedule, Slots
+from forest_jax.models.cache import Capacity
+from forest_jax.round import Models, State
+
+
+def initial_state(models: Models, capacity: Capacity) -> State:
+    """One device's empty texts and caches."""
+    blank = slot_contents([], 0, SamplingParams(), (0, 0), capacity.max_context)
+    drafter = models.drafter.tree
+    return State(
+        slots=jax.tree.map(lambda value: jnp.repeat(value[None], capacity.slots, axis=0), blank),
+        cache=models.target.tree.empty_cache(capacity),
+        drafter=None if drafter is None else drafter.init_state(capacity),
+    )
+
+
+def build_schedule(work: Sequence[Work], requests: int, capacity: Capacity) -> Schedule:
+    """The host's arrays for one round, padded to `requests`."""
+    numbers = np.tile(np.array([[capacity.slots], [0], [0], [0], [-1]], np.int32), requests)
+    page_table = np.zeros((requests, -(-capacity.max_context // capacity.page_size)), np.int32)
+    for lane, (request, length, room) in enumerate(work):
+        numbers[:, lane] = request.slot, length, request.cached, request.drafted, room
+        page_table[lane, : len(request.pages)] = request.pages
+    return Schedule._make([*numbers, page_table])
+
+
+def slot_contents(
+    tokens: list[int], prompt_length: int, params: SamplingParams, seed: tuple[int, int], context: int
+) -> Slots:
+    """One request's entry in each array of `Slots`."""
+    settings: dict[str, Any] = {
+        "seed": np.array(seed, np.uint32),
+        "top_k": np.int32(params.top_k),
+        "wants_logprobs": np.bool_(params.logprobs is not None),
+    }
+    settings |= {f.name: np.float32(getattr(params, f.name)) for f in fields(Sampling) if f.name not in settings}
+    text = np.zeros(context, np.int32)
+    text[: len(tokens)] = tokens
+    return Slots(text, np.int32(prompt_length), Sampling(**settings))  # type: ignore[arg-type]
+
+
+def fill_slot(slots: Slots, slot: jax.Array, contents: Slots) -> Slots:
+    """Nothing changes if the slot is out of range."""
+    return jax.tree.map(lambda whole, part: whole.at[slot].set(part, mode="drop"), slots, contents)
+
+
+def size_in_bytes(arrays: Any) -> int:
+    """Of a pytree of arrays, or of their shapes."""
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(arrays))

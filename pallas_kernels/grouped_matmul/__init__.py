@@ -1,0 +1,1 @@
+"""Products of consecutive groups of rows, each with its own matrix, for a mixture of experts."""

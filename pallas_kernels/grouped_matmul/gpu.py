@@ -1,0 +1,64 @@
+"""The grouped matmul for NVIDIA GPUs, in Pallas's Triton back end. One program makes a block of one tile's outputs."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton as pltriton
+from jaxtyping import Array, Float, Int
+
+from pallas_kernels.tree_attention.layout import Tiles, precision_for, split_into_tiles
+
+_OUTPUTS = 64
+
+
+def multiply(
+    x: Float[Array, "rows inputs"],
+    weights: Float[Array, "groups outputs inputs"],
+    offsets: Int[Array, "groups+1"],
+    transposed: bool,
+    tile_size: int,
+    *,
+    interpret: bool,
+) -> Float[Array, "rows outputs"]:
+    """Tiles never span two groups."""
+    (rows, inputs), outputs = x.shape, weights.shape[2 if transposed else 1]
+    depth = 16 if x.dtype == jnp.float32 else 128  # float32 is multiplied from registers
+
+    def kernel(x: Any, weights: Any, tiles: Tiles, y: Any) -> None:
+        block, tile = pl.program_id(0), pl.program_id(1)
+
+        @pl.when(tiles.size[tile] > 0)
+        def _() -> None:
+            row, live = pl.ds(tiles.first[tile], tile_size), jnp.arange(tile_size, dtype=jnp.int32) < tiles.size[tile]
+            column, wanted = _span(block, _OUTPUTS, outputs)
+
+            def step(index: Array, total: Array) -> Array:
+                inner, held = _span(index, depth, inputs)
+                left = pltriton.load(x.at[row, inner], mask=live[:, None] & held[None], other=0)
+                (first, tall), (second, wide) = ((inner, held), (column, wanted))[:: 1 if transposed else -1]
+                right = pltriton.load(
+                    weights.at[tiles.request[tile], first, second], mask=tall[:, None] & wide[None], other=0
+                )
+                dimensions = (((1,), (0 if transposed else 1,)), ((), ()))
+                return total + lax.dot_general(left, right, dimensions, precision_for(x.dtype), jnp.float32)
+
+            total = lax.fori_loop(0, pl.cdiv(inputs, depth), step, jnp.zeros((tile_size, _OUTPUTS), jnp.float32))
+            pltriton.store(y.at[row, column], total, mask=live[:, None] & wanted[None])
+
+    tiles = split_into_tiles(offsets, rows, tile_size)
+    return pl.pallas_call(
+        kernel,
+        out_shape=jax.ShapeDtypeStruct((rows, outputs), jnp.float32),
+        grid=(pl.cdiv(outputs, _OUTPUTS), tiles.size.shape[0]),
+        compiler_params=pltriton.CompilerParams(num_warps=4, num_stages=3),
+        interpret=interpret,
+        name="grouped_matmul",
+    )(x, weights, tiles)
+
+
+def _span(index: Array, size: int, total: int) -> tuple[Any, Array]:
+    """A block of an axis, and which of its places exist."""
+    return pl.ds(index * size, size), index * size + jnp.arange(size, dtype=jnp.int32) < total
