@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
-from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding
 
 from forest_jax.config import Config
 from forest_jax.engine import program, setup, sizing
@@ -122,7 +122,7 @@ def _state_and_pending(runner: MeshRunner, shape: Shape, models: Models) -> tupl
 
 def _bytes_on_device(mesh: Mesh, arrays: Any) -> int:
     """As the compiler lays them out, with a TPU's padding."""
-    sharding = SingleDeviceSharding(mesh.devices.flat[0])
+    sharding = NamedSharding(Mesh(mesh.devices[:1, :1], mesh.axis_names), partition())
     placed = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding) for leaf in jax.tree.leaves(arrays)]
     if not placed:
         return 0

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, SingleDeviceSharding
+from jax.sharding import Mesh
 
 from forest_jax.engine.request import Request
 from forest_jax.engine.scheduler import Work
@@ -75,7 +75,8 @@ class Runner:
 
     @functools.cached_property
     def _allocate(self) -> Callable[[Models, Capacity], State]:
-        return jax.jit(initial_state, static_argnums=1, out_shardings=SingleDeviceSharding(self.mesh.devices.flat[0]))
+        sharding = jax.device_put(0, self.mesh.devices.flat[0]).sharding
+        return jax.jit(initial_state, static_argnums=1, out_shardings=sharding)
 
     def _fill_slot(self, request: Request, contents: Slots) -> Slots:
         return _fill_slot(self.state.slots, np.int32(request.slot), contents)

@@ -3,6 +3,7 @@
 A step runs only when some request in the batch asks for it.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -97,11 +98,13 @@ def penalise(
         return (tokens[..., None] == column[:, None]).sum(1, dtype=jnp.float32)
 
     if shortlist is None:  # a whole text against a whole vocabulary is too many comparisons
-        lane = jnp.arange(batch.text.shape[0])[:, None]
-        counts = jnp.zeros((2, lane.shape[0], logits.shape[1]), jnp.float32)
-        local = batch.text - shards.index * logits.shape[1]
-        counted = (known & (local >= 0)).astype(jnp.float32)
-        prompt, output = counts.at[is_output.astype(jnp.int32), lane, local].add(counted, mode="drop")[:, request]
+        local, columns = batch.text - shards.index * logits.shape[1], logits.shape[1]
+        texts = jnp.stack([jnp.where(known & part & (local >= 0), local, columns) for part in (~is_output, is_output)])
+        count = {"tpu": _count_by_product, "default": _count_by_scatter}
+        counters = {platform: functools.partial(way, columns=columns) for platform, way in count.items()}
+        prompt, output = lax.platform_dependent(texts.reshape(-1, place.shape[0]), **counters).reshape(2, -1, columns)[
+            :, request
+        ]
     else:
         prompt, output = (
             occurrences(jnp.where(known & part, batch.text, -1)[request]) for part in (~is_output, is_output)
@@ -112,6 +115,25 @@ def penalise(
     lowered = jnp.where(seen, jnp.where(logits > 0, logits / repetition, logits * repetition), logits)
     presence, frequency = settings.presence_penalty[request, None], settings.frequency_penalty[request, None]
     return lowered - presence * (output > 0) - frequency * output
+
+
+def _count_by_scatter(texts: Int[Array, "texts context"], columns: int) -> Float[Array, "texts columns"]:
+    """How often each text has each token below `columns`."""
+    return (
+        jnp.zeros((texts.shape[0], columns), jnp.float32)
+        .at[jnp.arange(texts.shape[0])[:, None], texts]
+        .add(1, mode="drop")
+    )
+
+
+def _count_by_product(texts: Int[Array, "texts context"], columns: int) -> Float[Array, "texts columns"]:
+    """The same from the tokens' two digits in base 256. A TPU's compiler takes many seconds over each scatter."""
+    high, low = (
+        jax.nn.one_hot(digit, size, dtype=jnp.bfloat16)
+        for digit, size in zip(jnp.divmod(texts, 256), (-(-columns // 256), 256), strict=True)
+    )
+    counts = jnp.einsum("nth,ntl->nhl", high, low, preferred_element_type=jnp.float32)
+    return counts.reshape(texts.shape[0], -1)[:, :columns]
 
 
 def truncate(

@@ -29,4 +29,6 @@ def _padded(scores: Float[Array, "rows columns"], count: int) -> Float[Array, "r
 
 def _top_k(scores: Float[Array, "rows columns"], k: int) -> tuple[Float[Array, "rows k"], Int[Array, "rows k"]]:
     # If a later slice merges into the result, XLA on CPU no longer sees a top-k, and sorts the whole row.
-    return lax.optimization_barrier(tuple(lax.top_k(scores, k)))
+    # One barrier around both results would crash that compiler on a mesh.
+    values, columns = lax.top_k(scores, k)
+    return lax.optimization_barrier(values), lax.optimization_barrier(columns)

@@ -1,8 +1,6 @@
-"""Real compiles for TPUs and GPUs that this machine does not have. `make test-accelerators` runs them."""
+"""Real compiles of each kernel, for TPUs and GPUs that are not there. `make test-accelerators` runs them."""
 
 import functools
-import os
-import re
 
 import jax
 import jax.numpy as jnp
@@ -10,77 +8,75 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from forest_jax import Capacity
-from forest_jax.drafters.beam import Beam
-from forest_jax.drafters.lm import LMDrafter
-from forest_jax.drafters.retrieval import RetrievalDrafter
-from forest_jax.engine.runner import build_schedule, initial_state
-from forest_jax.flat import Flat
+from forest_jax.engine.program import copies_of, kernel_calls
+from forest_jax.engine.topologies import describe
 from forest_jax.forest.packing import pack_known
-from forest_jax.models.architecture import parse_architecture
-from forest_jax.models.backends import Backends
-from forest_jax.models.checkpoint import abstract_decoder
-from forest_jax.round import Models, Shape, run_round
+from pallas_kernels.grouped_matmul.api import grouped_matmul
 from pallas_kernels.tree_attention import tree_attention
-from tests.accelerators.topologies import GPUS, compile_only_device
+from pallas_kernels.tree_scan import ScanLayout, commit_scan, tree_scan
+from tests.accelerators.offline import needs_compilers
 
-# libtpu asks a cloud metadata server at load unless these are set.
-OFFLINE = {"TPU_SKIP_MDS_QUERY": "1", "TPU_WORKER_HOSTNAMES": "localhost", "JAX_PLATFORMS": "cpu"}
-pytestmark = pytest.mark.skipif(not OFFLINE.items() <= os.environ.items(), reason="run by `make test-accelerators`")
+pytestmark = needs_compilers
 CHIPS = ["v5e", "v6e", "a100", "h100"]
-BFLOAT16 = jnp.dtype("bfloat16")
+Shaped = jax.ShapeDtypeStruct
+
+
+def backend_for(chip):
+    return "tpu" if chip.startswith("v") else "gpu"
 
 
 def compile_for(chip, function, *arguments, **options):
-    mesh = Mesh(np.array([compile_only_device(chip)]), ("x",))
+    devices = describe(f"{chip}:2x2" if backend_for(chip) == "tpu" else f"{chip}:1").devices
+    mesh = Mesh(np.array(devices[:1]), ("x",))
     placed = jax.tree.map(
-        lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=NamedSharding(mesh, PartitionSpec())),
-        arguments,
+        lambda leaf: Shaped(leaf.shape, leaf.dtype, sharding=NamedSharding(mesh, PartitionSpec())), arguments
     )
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         return jax.jit(function, **options).lower(*placed).compile().as_text()
 
 
-def kernel_calls(chip, program):
-    target = "triton" if chip in GPUS else "tpu_custom_call"
-    return len(re.findall(rf'custom_call_target="[^"]*{target}[^"]*".*tree_attention', program))
-
-
-def qwen3(chip, hidden, mlp, heads):
-    """Two layers of a Qwen3 model: more would only repeat them."""
-    config = {"model_type": "qwen3", "vocab_size": 151936, "num_hidden_layers": 2, "num_key_value_heads": 8}
-    config |= {"hidden_size": hidden, "intermediate_size": mlp, "num_attention_heads": heads}
-    backends = Backends("gpu" if chip in GPUS else "tpu", "xla")
-    return abstract_decoder(parse_architecture(config, "qwen3"), BFLOAT16, backends)
-
-
+@pytest.mark.parametrize("chip", [*CHIPS, "l4"])
 @pytest.mark.parametrize(
-    ("chip", "kind", "shape", "calls"),
+    ("rows", "requests", "chains", "key_heads", "heads", "key_dim", "value_dim", "delta"),
     [
-        *(pytest.param(chip, "lm", Shape(32, 160, 128), 6, id=f"lm-{chip}") for chip in CHIPS),
-        *(pytest.param(chip, "retrieval", Shape(128, 512, 384), 2, id=f"retrieval-{chip}") for chip in ("v5e", "h100")),
-        *(pytest.param(chip, "none", Shape(8, 1024), 2, id=f"prefill-{chip}") for chip in ("v5e", "h100")),
+        pytest.param(512, 128, False, 16, 48, 128, 128, True, id="27B"),
+        pytest.param(129, 1, False, 4, 12, 128, 128, True, id="27B-shard-one-tree"),
+        pytest.param(1024, 1, True, 4, 12, 128, 128, True, id="27B-shard-prefill"),
+        pytest.param(1, 1, True, 8, 64, 128, 64, False, id="nemotron-nano-plain"),
+        pytest.param(160, 8, False, 1, 32, 256, 64, False, id="nemotron-56B-shard"),
     ],
 )
-def test_a_whole_round(chip, kind, shape, calls):
-    beam = Beam(depth=6, width=4, children=4, sharpness=1.0, stop_below=0.1)
-    drafters = {
-        "lm": LMDrafter(qwen3(chip, 1024, 3072, 16), beam, 151669),
-        "retrieval": RetrievalDrafter(beam, 151669, max_ngram=8, successors=8),
-        "none": None,
-    }
-    models = Models(Flat(qwen3(chip, 4096, 12288, 32)), Flat(drafters[kind]), 151669)
-    capacity = Capacity(slots=shape.requests, max_context=4096, pages=1111, page_size=64)
-    state = jax.eval_shape(lambda models: initial_state(models, capacity), models)
+def test_the_scan(chip, rows, requests, chains, key_heads, heads, key_dim, value_dim, delta):
+    def scan_and_commit(state, keys, values, gate, layout):
+        options = {"layout": layout, "backend": backend_for(chip)}
+        outputs, records = tree_scan(2 * keys, keys, values, gate, -gate if delta else None, state, **options)
+        return commit_scan(state, records, outputs.sum((1, 2)) > 0, **options)
 
-    def whole_round(models, state, schedule):
-        return run_round(models, state, state.slots.gather(schedule), shape)
+    shapes = ((64, heads, value_dim, key_dim), (rows, key_heads, key_dim), (rows, heads, value_dim), (rows, heads))
+    arrays = [Shaped(shape, jnp.float32) for shape in shapes]
+    indices = [Shaped((size,), jnp.int32) for size in (requests, requests + 1, rows, rows)]
+    layout = ScanLayout(indices[0], Shaped((requests,), bool), *indices[1:], chains)
+    program = compile_for(chip, scan_and_commit, *arrays, layout, donate_argnums=0)
+    assert kernel_calls(program) == {"tree_scan": 1, "scan_commit": 1}
+    assert not copies_of(program, arrays[:1])
 
+
+@pytest.mark.parametrize("chip", [*CHIPS, "l4"])
+@pytest.mark.parametrize(
+    ("rows", "hidden", "width", "dtype"),
+    [(8, 2048, 512, "bfloat16"), (6144, 2688, 1856, "bfloat16"), (4096, 2048, 768, "float32")],
+)
+def test_the_grouped_matmul(chip, rows, hidden, width, dtype):
+    def there_and_back(x, up, down, offsets):
+        multiply = functools.partial(grouped_matmul, offsets=offsets, backend=backend_for(chip))
+        return multiply(multiply(x, up), down, transposed=True)
+
+    weights = Shaped((32, width, hidden), dtype)
     program = compile_for(
-        chip, whole_round, models, state, build_schedule([], shape.requests, capacity), donate_argnums=1
+        chip, there_and_back, Shaped((rows, hidden), jnp.float32), weights, weights, Shaped((33,), jnp.int32)
     )
-    assert kernel_calls(chip, program) == calls
-    assert not re.findall(r"\[1111,64,2048\]\S* copy\(", program), "a cache is copied"
+    assert sum(kernel_calls(program).values()) == 2
+    assert not copies_of(program, [weights])
 
 
 @pytest.mark.parametrize("chip", [*CHIPS, "l4"])  # an L4 has the least shared memory
@@ -96,12 +92,12 @@ def test_a_whole_round(chip, kind, shape, calls):
         (256, 2, 16, 2, 256, 256, "float32", None),
     ],
 )
-def test_the_kernel_at_other_sizes(chip, rows, requests, heads, kv_heads, head_dim, page_size, dtype, window):
+def test_attention(chip, rows, requests, heads, kv_heads, head_dim, page_size, dtype, window):
     def layout(table, length):
         return pack_known(table, length, length + 1, rows).attention_layout(table, length)
 
     width = 2 * kv_heads * head_dim
     arrays = [jax.ShapeDtypeStruct(s, dtype) for s in ((rows, heads, head_dim), (rows, width), (512, page_size, width))]
     abstract_layout = jax.eval_shape(layout, np.zeros((requests, 64), np.int32), np.zeros(requests, np.int32))
-    attend = functools.partial(tree_attention, window=window, backend="gpu" if chip in GPUS else "tpu")
-    assert kernel_calls(chip, compile_for(chip, attend, *arrays, abstract_layout)) == 1
+    attend = functools.partial(tree_attention, window=window, backend=backend_for(chip))
+    assert kernel_calls(compile_for(chip, attend, *arrays, abstract_layout)) == {"tree_attention": 1}

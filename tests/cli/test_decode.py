@@ -106,7 +106,7 @@ def assert_refused(capsys, arguments, cause):
         ("target.dtype=int4", "target.dtype"),
         ("target.model=./no/such/folder", "neither a folder nor a hub id"),
         ("target.model.size=3", "model is a value"),
-        ("mesh.tensor=2", "mesh.tensor: this version runs on one device"),
+        ("mesh.tensor=2", "mesh.tensor=2 needs 2 devices"),
         ("engine.pages=1", "engine.pages=1 cannot hold engine.max_context=96"),
         ("engine.attention=fast", "engine.attention"),
         ("engine.attention=gpu_interpret", "needs a head size"),

@@ -5,9 +5,17 @@ import pytest
 from scipy import stats
 
 from forest_jax import Batch, SamplingParams
-from forest_jax.engine.runner import slot_contents
+from forest_jax.engine.state import slot_contents
 from forest_jax.forest.noise import gumbel_noise
-from forest_jax.forest.sampling import NO_TOKEN, choose, penalise, select, truncate
+from forest_jax.forest.sampling import (
+    NO_TOKEN,
+    _count_by_product,
+    _count_by_scatter,
+    choose,
+    penalise,
+    select,
+    truncate,
+)
 
 
 def batch_of(params, text=(0,), prompt_length=1):
@@ -101,3 +109,10 @@ def test_noise_never_changes():
     """Users keep seeds, and expect their texts from later releases too."""
     noise = gumbel_noise(np.array([[1, 2]], np.uint32), np.array([3]), np.array([[0, 1, 150_000]]))
     np.testing.assert_allclose(noise[0], [2.5085035, 0.3967429, 1.6270259], rtol=1e-5)
+
+
+@pytest.mark.parametrize("count", [_count_by_scatter, _count_by_product])
+def test_every_platform_counts_tokens_alike(count):
+    texts = np.random.default_rng(0).integers(0, 900, (3, 700))
+    texts[0, :400] = 513  # more than bfloat16 can count
+    np.testing.assert_array_equal(count(texts, 600), [np.bincount(text, minlength=900)[:600] for text in texts])

@@ -1,0 +1,9 @@
+import os
+
+import pytest
+
+# libtpu asks a cloud metadata server at load unless these are set.
+_SETTINGS = {"TPU_SKIP_MDS_QUERY": "1", "TPU_WORKER_HOSTNAMES": "localhost", "JAX_PLATFORMS": "cpu"}
+needs_compilers = pytest.mark.skipif(
+    not _SETTINGS.items() <= os.environ.items(), reason="run by `make test-accelerators`"
+)

@@ -1,0 +1,84 @@
+"""Two processes over loopback, with two CPU devices each."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import pytest
+
+from forest_jax import Engine, InputError, SamplingParams, load_model
+from tests.random_models import CONFIGS, write_model
+from tests.tiny import random_prompts, token_ids
+
+PROMPTS = random_prompts(4, vocab=99)
+ENGINE = {"page_size": 4, "prefill_chunk": 16}
+# Runs `decode` once for each list of arguments, so that the hosts meet only once.
+HOST = """
+import json, sys
+from forest_jax.cli.main import main
+print(json.dumps([main(arguments) for arguments in json.loads(sys.argv[1])]))
+"""
+
+
+def has_loopback():
+    with socket.create_server(("127.0.0.1", 0)) as server, socket.socket() as client:
+        return client.connect_ex(server.getsockname()) == 0
+
+
+def test_two_hosts_give_the_tokens_of_one_device(tmp_path):
+    if not has_loopback():
+        pytest.skip("this process has no loopback")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        address = f"127.0.0.1:{server.getsockname()[1]}"
+    # The hosts split the data axis, or the tensor axis.
+    runs = {"dense": (2, 2), "moe": (1, 4), "hybrid": (1, 4)}
+    folders = {name: write_model(tmp_path / name, CONFIGS[name]) for name in runs}
+    lines = [
+        json.dumps({"prompt_token_ids": prompt, "temperature": i % 2, "seed": i}) for i, prompt in enumerate(PROMPTS)
+    ]
+    (tmp_path / "prompts.jsonl").write_text("\n".join(lines))
+    config = {"engine": ENGINE, "sampling": {"max_tokens": 16}, "mesh": {"hosts": 2, "coordinator": address}}
+    (tmp_path / "config.yaml").write_text(json.dumps(config | {"drafter": {"kind": "retrieval", "depth": 3}}))
+
+    def command(host, name, *more):
+        data, tensor = runs[name]
+        files = {"config": "config.yaml", "prompts": "prompts.jsonl", "output": f"{name}-{host}.jsonl"}
+        keys = {"mesh.host": host, "mesh.data": data, "mesh.tensor": tensor, "engine.max_concurrency": data}
+        flags = [f"--{flag}={tmp_path / file}" for flag, file in files.items()]
+        return ["decode", *flags, f"target.model={folders[name]}", *(f"{k}={v}" for k, v in keys.items()), *more]
+
+    def start(host):
+        commands = [command(host, name) for name in runs] + [command(host, "dense", f"sampling.max_tokens={4 + host}")]
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": Path(__file__).parents[2]}
+        environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
+        return subprocess.Popen([sys.executable, "-c", HOST, json.dumps(commands)], env=environment, **options)
+
+    hosts = [start(0), start(1)]
+    try:
+        outputs = [host.communicate(timeout=600) for host in hosts]
+    finally:
+        for host in hosts:
+            host.kill()
+    for output, errors in outputs:
+        assert output.splitlines()[-1:] == ["[0, 0, 0, 2]"], errors
+        assert "the hosts differ in their prompts or sampling settings" in errors
+
+    params = [SamplingParams(temperature=i % 2, seed=i, max_tokens=16) for i in range(len(PROMPTS))]
+    for name, folder in folders.items():
+        expected = token_ids(Engine(load_model(folder), {"engine": ENGINE}).generate(PROMPTS, params))
+        for host in (0, 1):
+            written = (tmp_path / f"{name}-{host}.jsonl").read_text().splitlines()
+            assert [json.loads(line)["token_ids"] for line in written] == expected
+
+
+def test_without_a_coordinator_jax_is_left_to_find_the_cluster(monkeypatch):
+    def no_cluster():
+        raise ValueError("coordinator_address should be defined.")
+
+    monkeypatch.setattr(jax.distributed, "initialize", no_cluster)
+    with pytest.raises(InputError, match=r"outside a cluster, set mesh\.coordinator and mesh\.host"):
+        Engine.from_config({"target": {"model": "unread"}, "mesh": {"tensor": 8, "hosts": 2}})
