@@ -30,7 +30,8 @@ lint: .venv-dev/ready
 # Compiles for TPUs and GPUs without one, and runs the core tests, on the newest JAX.
 test-accelerators: .venv-newest/ready
 	$(OFFLINE) .venv-newest/bin/pytest -q -n $(WORKERS) --dist worksteal $(ARGS) \
-		tests/accelerators tests/kernels tests/forest tests/models tests/drafters tests/engine
+		tests/accelerators tests/kernels tests/forest tests/models tests/drafters tests/engine \
+		tests/meshes/test_virtual_devices.py
 
 # Arguments: the Python, the lock file, the extras.
 define install

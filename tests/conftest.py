@@ -13,6 +13,10 @@ from tests.tiny import NaiveModel, write_checkpoint
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+# Compiling is nearly all of these tests' time, and the older code generator takes half as long. The tests on the
+# newest JAX, which has no such flag, cover the other.
+if jax.__version_info__ < (0, 11):
+    os.environ["XLA_FLAGS"] = f"--xla_cpu_use_fusion_emitters=false {os.environ.get('XLA_FLAGS', '')}"
 jax.config.update("jax_num_cpu_devices", 8)
 use_persistent_cache()
 
@@ -22,6 +26,12 @@ def _forget_programs():
     """Each compiled program holds memory mappings, of which a process may have only so many."""
     yield
     jax.clear_caches()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _compile_tiny_models_quickly(request):
+    full_size = request.module.__name__.startswith(("tests.accelerators", "tests.test_real_weights"))
+    jax.config.update("jax_disable_most_optimizations", not full_size and jax.default_backend() == "cpu")
 
 
 @pytest.fixture(scope="session")

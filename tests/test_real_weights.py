@@ -88,8 +88,13 @@ def test_shared_noise_beats_blind_drafting():
     assert tokens_per_round(with_noise) > max(2.5, 1.1 * tokens_per_round(without))
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path",
+    sorted(path for path in ROOT.glob("configs/*.yaml") if "SmolLM2" in path.read_text()),
+    ids=lambda path: path.stem,
+)
 def test_every_shipped_config_starts_and_speculates(path):
+    """Those for larger models are compiled in tests/accelerators."""
     assert load_config(path.stem) == load_config(path)
     engine = Engine.from_config(path)
     (result,) = engine.generate([PROMPTS[3]], SamplingParams(max_tokens=40))

@@ -16,8 +16,8 @@ from forest_jax.schema import Section, refusal
 
 
 class _Kind(Section):
-    def check(self, target: ModelInfo) -> None:
-        """Refuse a drafter that cannot serve the target, before the target is loaded."""
+    def check(self, target: ModelInfo, dtype: DType, loader: Loader) -> None:
+        """Refuse a drafter that cannot serve a target of this dtype, before the target is loaded."""
 
     def load(self, target: Model, loader: Loader) -> Model | None:
         """Its weights, if it has any."""
@@ -57,8 +57,10 @@ class LMKind(_BeamKind):
     sharpness: float = Field(default=1.1, gt=0)
     stop_below: float = Field(default=0.4, ge=0, le=1)
 
-    def check(self, target: ModelInfo) -> None:
-        self._inspect(target).open_weights()
+    def check(self, target: ModelInfo, dtype: DType, loader: Loader) -> None:
+        info = self._inspect(target)
+        loader.needs(info, dtype if self.dtype == "auto" else self.dtype)
+        info.open_weights()
 
     def load(self, target: Model, loader: Loader) -> Model:
         dtype: Any = target.decoder.dtype.name if self.dtype == "auto" else self.dtype

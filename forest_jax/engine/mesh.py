@@ -1,5 +1,6 @@
 """From the config's `mesh` section, or a caller's own mesh, to the mesh that the engine runs on."""
 
+import contextlib
 import ipaddress
 from collections.abc import Sequence
 
@@ -61,7 +62,7 @@ def _join_hosts(settings: MeshConfig) -> None:
                     settings.hosts,
                     settings.host,
                     cluster_detection_method="deactivate",
-                    coordinator_bind_address=settings.coordinator if _is_loopback(settings.coordinator) else None,
+                    coordinator_bind_address=_bind_address(settings.coordinator),
                 )
         except (ValueError, RuntimeError) as error:
             advice = "" if settings.coordinator else "; outside a cluster, set mesh.coordinator and mesh.host"
@@ -70,9 +71,10 @@ def _join_hosts(settings: MeshConfig) -> None:
         raise InputError(f"mesh.hosts={settings.hosts}, but JAX has {jax.process_count()} processes")
 
 
-def _is_loopback(address: str) -> bool:
-    host = address.rpartition(":")[0].strip("[]")
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
+def _bind_address(coordinator: str) -> str | None:
+    """JAX would listen on every interface. It still must for a name, which may resolve otherwise on its own host."""
+    host = coordinator.rpartition(":")[0].strip("[]")
+    with contextlib.suppress(ValueError):
+        ipaddress.ip_address(host)
+        return coordinator
+    return coordinator if host == "localhost" else None

@@ -21,15 +21,16 @@ from forest_jax.models.model import Progress, no_progress
 from forest_jax.models.sharding import partition
 from forest_jax.round import Models, Shape, State, run_round
 
+_AUDIT = ("kernel_calls", "largest_all_gather_bytes", "cache_copies")
+_LARGEST_MEASURED = 4 << 30  # a program that copies a larger array might not fit; its padding is too small to matter
+
 
 def plan(config: Config, topology: Topology, progress: Progress = no_progress) -> dict[str, Any]:
     """The report that docs/commands.md describes. No weight is read."""
     alone = config.mesh.data == config.mesh.tensor == 1
     mesh = arrange(config.mesh, topology.devices[:1] if alone else topology.devices, "the topology has")
-    info, loader = (
-        setup.inspect_target(config, *mesh.devices.shape),
-        setup.make_loader(config.engine, mesh, abstract=True),
-    )
+    info = setup.inspect_target(config, *mesh.devices.shape)
+    loader = setup.make_loader(config.engine, mesh, abstract=True)
     assert config.target is not None
     target = loader.load(info, config.target.dtype)
     models = setup.assemble_models(config, target, None, loader)
@@ -66,10 +67,8 @@ def plan(config: Config, topology: Topology, progress: Progress = no_progress) -
             problem = first_line(error)
         else:
             peak = max(total, *map(_peak_bytes, compiled))
-            total, facts = (
-                peak,
-                {"temporary_bytes": peak - total} | _audit(compiled, [*pages, *(s.matrix for s in recurrent)]),
-            )
+            facts = {"temporary_bytes": peak - total} | _audit(compiled, jax.tree.leaves(layers))
+            total = peak
             if total > topology.memory:
                 problem = "a round's temporaries do not fit; lower engine.prefill_chunk, engine.pages or forest.budget"
     snapshot = size_in_bytes(_by_kind(state.cache.layers, RecurrentState)[1]) // capacity.slots
@@ -90,9 +89,6 @@ def plan(config: Config, topology: Topology, progress: Progress = no_progress) -
         "snapshot_bytes": snapshot * shape.rows,
         **facts,
     }
-
-
-_AUDIT = ("kernel_calls", "largest_all_gather_bytes", "cache_copies")
 
 
 def _audit(compiled: list[jax.stages.Compiled], caches: list[jax.ShapeDtypeStruct]) -> dict[str, Any]:
@@ -124,12 +120,13 @@ def _bytes_on_device(mesh: Mesh, arrays: Any) -> int:
     """As the compiler lays them out, with a TPU's padding."""
     sharding = NamedSharding(Mesh(mesh.devices[:1, :1], mesh.axis_names), partition())
     placed = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding) for leaf in jax.tree.leaves(arrays)]
-    if not placed:
-        return 0
-    # Equal arrays take equal room, so each kind is measured once, and no program here can exceed the memory.
-    measure = functools.cache(
-        lambda array: _analysis(jax.jit(lambda x: x).lower(array).compile()).argument_size_in_bytes
-    )
+
+    @functools.cache
+    def measure(array: jax.ShapeDtypeStruct) -> int:
+        if size_in_bytes(array) > _LARGEST_MEASURED:
+            return size_in_bytes(array)
+        return _analysis(jax.jit(lambda x: x).lower(array).compile()).argument_size_in_bytes
+
     return sum(map(measure, placed))
 
 

@@ -25,10 +25,17 @@ def largest_gather(program: str) -> int:
 def copies_of(program: str, arrays: Iterable[jax.ShapeDtypeStruct]) -> int:
     """How many copies make an array like one of these."""
     watched = {(8 * array.dtype.itemsize, array.shape) for array in arrays}
-    return sum(result in watched for result in _results(program, "copy"))
+    # An asynchronous copy names its source too. On a TPU it may only move an array to or from on-chip memory, S(n).
+    in_memory = re.sub(
+        r"^.*S\(\d+\).* copy-start\(.*$", "", re.sub(r"u32\[\]\{[^}]*\}", "", program), flags=re.MULTILINE
+    )
+    started = _results(in_memory, "copy-start")
+    return sum(result in watched for result in _results(program, "copy")) + sum(r in watched for r in started) // 2
 
 
 def _results(program: str, operation: str) -> list[tuple[int, tuple[int, ...]]]:
+    """The bits and shape of each array that an operation makes."""
+    program = re.sub(r"/\*index=\d+\*/", "", program)
     return [
         (int(bits), tuple(int(size) for size in sizes.split(",") if size))
         for result in re.findall(rf"^[^=\n]+ = (\([^=\n]*\)|\S+) {operation}\(", program, re.MULTILINE)

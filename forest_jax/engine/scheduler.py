@@ -107,9 +107,8 @@ class Scheduler:
         work, left = [], [rows] * len(self.shards)
         for request in self.running:
             if left[request.shard] and len(request.tokens) - request.drafted > max_lag:
-                length = min(
-                    len(request.tokens) - 1, request.drafted + left[request.shard]
-                )  # the anchor is for `draft`
+                # The anchor is for `draft`.
+                length = min(len(request.tokens) - 1, request.drafted + left[request.shard])
                 work.append(Work(request, length, -1))
                 left[request.shard] -= length - request.drafted
         return work

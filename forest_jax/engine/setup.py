@@ -7,10 +7,11 @@ import jax
 from jax.sharding import Mesh, NamedSharding
 
 from forest_jax.config import Config, EngineConfig, MeshConfig, TargetConfig
+from forest_jax.drafters.kinds import NoDrafter
 from forest_jax.drafters.protocol import Drafter
 from forest_jax.engine.compilation import use_persistent_cache
 from forest_jax.engine.mesh import pick_mesh
-from forest_jax.engine.sizing import smallest_capacity
+from forest_jax.engine.sizing import budget_share, smallest_capacity
 from forest_jax.errors import InputError
 from forest_jax.flat import Flat
 from forest_jax.forest.shards import DATA
@@ -61,6 +62,8 @@ def inspect_target(config: Config, data: int, tensor: int) -> ModelInfo:
     info = inspect_model(config.target.model)
     check_divides(info.architecture, info.name, data, tensor)
     smallest_capacity(config.engine, info, data)
+    if not isinstance(config.drafter, NoDrafter):
+        budget_share(config, data)
     return info
 
 
@@ -68,10 +71,12 @@ def load_target(config: Config, mesh: Mesh, progress: Progress) -> Model:
     """Check all that can be checked without weights, then load the config's target."""
     info = inspect_target(config, *mesh.devices.shape)
     assert config.target is not None
-    config.drafter.check(info)
+    loader = make_loader(config.engine, mesh, progress)
+    dtype: Any = loader.needs(info, config.target.dtype).dtype.name
+    config.drafter.check(info, dtype, loader)
     if config.engine.compilation_cache:
         use_persistent_cache()
-    return make_loader(config.engine, mesh, progress).load(info, config.target.dtype)
+    return loader.load(info, dtype)
 
 
 def check_loaded(model: Model, settings: EngineConfig, mesh: Mesh) -> None:

@@ -58,22 +58,29 @@ def plan_capacity(settings: EngineConfig, target: Model, models: Models, spare: 
     key = f"pages={settings.pages}" if settings.pages else f"max_context={smallest.max_context}"
     if fixed > smallest.pages * page_bytes:
         key = f"max_concurrency={settings.max_concurrency}"
-    return (
-        smallest,
-        f"engine.{key} needs {(fixed + smallest.pages * page_bytes) / 1e9:.1f} GB of cache, more than is free",
-    )
+    needed, free = ((f"{size / 1e9:.3g} GB") for size in (fixed + smallest.pages * page_bytes, max(spare, 0)))
+    return smallest, f"engine.{key} needs {needed} of cache, more than is free ({free})"
 
 
 def agreed_capacity(settings: EngineConfig, target: Model, models: Models, spare: int) -> Capacity:
     """The capacity that fits on every host."""
-    capacity, problem = plan_capacity(settings, target, models, hosts.least(target.mesh, spare >> 10) << 10)
+    capacity, problem = plan_capacity(
+        settings, target, models, hosts.least(target.mesh, "free memory", spare >> 10) << 10
+    )
     if problem:
         raise InputError(problem)
     return capacity
 
 
+def budget_share(config: Config, data: int) -> int:
+    """Each data shard's equal share of the budget, rounded down."""
+    if 0 < config.forest.budget < data:
+        raise InputError(f"forest.budget={config.forest.budget} leaves no node for each of {data} data shards")
+    return config.forest.budget // data
+
+
 def plan_buckets(config: Config, target: Model, models: Models, capacity: Capacity) -> Buckets:
-    """Each data shard gets an equal share of the budget, rounded down."""
+    """The shapes to compile."""
     data, on_cpu = target.mesh.shape[DATA], target.mesh.devices.flat[0].platform == "cpu"
 
     def candidates(models: Models) -> jax.Array:
@@ -83,9 +90,7 @@ def plan_buckets(config: Config, target: Model, models: Models, capacity: Capaci
         return jnp.zeros(0) if drafter is None else drafter.draft(state.drafter, batch)[0].token
 
     pool_size = Spread.of(models, target.mesh).local_shapes(candidates, models).size
-    if pool_size and 0 < config.forest.budget < data:
-        raise InputError(f"forest.budget={config.forest.budget} leaves no node for each of {data} data shards")
     # By default, enough rows to keep the device's arithmetic busy.
     chunk = config.engine.prefill_chunk or min(256 if on_cpu else 1024, capacity.slots * capacity.max_context)
-    forest = config.forest.model_copy(update={"budget": config.forest.budget // data})
+    forest = config.forest.model_copy(update={"budget": budget_share(config, data) if pool_size else 0})
     return Buckets.plan(capacity.slots, chunk, forest, pool_size)

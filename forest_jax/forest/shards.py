@@ -36,7 +36,7 @@ class Shards:
 
     def any(self, flags: Bool[Array, "..."]) -> Bool[Array, ""]:
         """Whether to take a branch that holds collectives. The whole mesh agrees, so none waits for an absent peer."""
-        return flags.any() if self.count == 1 else lax.psum(flags.any().astype(jnp.int32), DATA) > 0
+        return flags.any() if self.count == 1 else lax.psum(flags.any().astype(jnp.int32), (DATA, TENSOR)) > 0
 
     def gather(self, part: Shaped[Array, "rows columns"]) -> Shaped[Array, "rows all_columns"]:
         """All devices' columns, in order."""

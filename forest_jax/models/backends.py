@@ -47,6 +47,7 @@ class _Kernel(NamedTuple):
     platforms: tuple[str, ...]  # that have a back end of their own
     unsupported: Callable[[Any], str | None]
     relative_error: Callable[[Any], float]
+    tolerance: float = 0.02
 
 
 class Needs(NamedTuple):
@@ -74,13 +75,15 @@ class Needs(NamedTuple):
                 ("tpu", "gpu"),
                 lambda backend: scan_api.unsupported(backend, scan.key_dim, scan.value_dim),
                 lambda backend: kernel_trials.scan_error(backend, scan),
+                tolerance=1e-4,  # it is float32 whatever the dtype
             )
-        if self.architecture.first(MoEShape):
+        if moe := self.architecture.first(MoEShape):
+            hidden = moe.latent_size or self.architecture.hidden_size
             no_float16 = "the tpu experts kernel does not support float16"
             found["experts"] = _Kernel(
                 ("native", "tpu", "gpu"),
                 lambda backend: no_float16 if backend.startswith("tpu") and dtype == jnp.float16 else None,
-                lambda backend: kernel_trials.experts_error(backend, dtype),
+                lambda backend: kernel_trials.experts_error(backend, hidden, moe.expert.size, dtype),
             )
         return found
 
@@ -139,4 +142,4 @@ def _trial_failure(kernel: _Kernel, backend: str, device: jax.Device) -> str | N
             error = kernel.relative_error(backend)
     except Exception as failure:  # any failure of a compiler or a driver must end in the fallback
         return first_line(failure)
-    return None if error < 0.02 else f"it differs from its reference by {error:.2g}"
+    return None if error < kernel.tolerance else f"it differs from its reference by {error:.2g}"

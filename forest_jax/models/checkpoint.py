@@ -1,5 +1,6 @@
 """Reads a checkpoint into a decoder, one shard of one parameter at a time, after checking all its tensors."""
 
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -38,6 +39,12 @@ class Checkpoint:
 
     architecture: Architecture
     stored: dict[str, Stored]
+
+    def fingerprint(self) -> int:
+        """Tells checkpoints of one architecture apart, from the first row of a few dozen tensors."""
+        names = sorted(self.stored)
+        sample = (self.stored[name].read(range(1)).tobytes() for name in names[:: len(names) // 32 | 1])
+        return zlib.crc32(b"".join(sample))
 
     def load(
         self, dtype: jnp.dtype, backends: Backends, mesh: Mesh, shards: Shards, on_progress: Callable[[int, int], None]

@@ -73,10 +73,11 @@ class _Config(dict[str, Any]):
     def family(self) -> str:
         return self["model_type"].removesuffix("_text")
 
-    def size(self, key: str, default: int | None = None) -> int:
+    def size(self, key: str, default: int | None = None, *, least: int = 1) -> int:
         value = self[key] if default is None else self.get(key, default)
-        if type(value) is not int or value < 1:
-            raise InputError(f"{key} must be a positive integer, not {value!r}")
+        if type(value) is not int or value < least:
+            kind = "a positive integer" if least == 1 else f"an integer from {least}"
+            raise InputError(f"{key} must be {kind}, not {value!r}")
         return value
 
     def sizes(self, whole: str, part: str, default: int | None = None) -> tuple[int, int]:
@@ -176,7 +177,7 @@ def _delta(config: _Config) -> DeltaShape:
         *config.sizes("linear_num_value_heads", "linear_num_key_heads"),
         key_dim=config.size("linear_key_head_dim"),
         value_dim=config.size("linear_value_head_dim"),
-        taps=config.size("linear_conv_kernel_dim", 4),
+        taps=config.size("linear_conv_kernel_dim", 4, least=2),
         interleaved=config.family == "qwen3_next",
     )
 
@@ -230,7 +231,7 @@ def _mamba(config: _Config) -> MambaShape:
         *config.sizes("mamba_num_heads", config.either("n_groups", "mamba_n_groups"), 8),
         key_dim=config.size("ssm_state_size"),
         value_dim=config.size("mamba_head_dim"),
-        taps=config.size(config.either("conv_kernel", "mamba_d_conv"), 4),
+        taps=config.size(config.either("conv_kernel", "mamba_d_conv"), 4, least=2),
         bias=bool(config.get("use_bias")),
         convolution_bias=bool(config.get(config.either("use_conv_bias", "mamba_conv_bias"), True)),
         step_limits=(low, high),

@@ -1,7 +1,7 @@
 """Agreement between the processes that share a mesh. Each runs the same host loop, so they need only the same input."""
 
 import functools
-import hashlib
+import zlib
 
 import jax
 import numpy as np
@@ -12,23 +12,29 @@ from forest_jax.errors import InputError
 from forest_jax.models.sharding import partition
 
 
-def least(mesh: Mesh, value: int) -> int:
+def least(mesh: Mesh, what: str, value: int) -> int:
     """The smallest of all hosts' values, which must fit in 32 bits."""
-    return int(_gather(mesh, value).min()) if mesh.is_multi_process else value
+    return int(_gather(mesh, what, value).min()) if mesh.is_multi_process else value
 
 
 def require_same(mesh: Mesh, what: str, value: object) -> None:
     """Raise on every host unless all have a value with the same `repr`. Hosts that went on differently would hang."""
-    if mesh.is_multi_process:
-        digests = _gather(mesh, int.from_bytes(hashlib.sha256(repr(value).encode()).digest()[:4], signed=True))
-        if (digests != digests[0]).any():
-            raise InputError(f"the hosts differ in their {what}; every host must be given the same")
+    if mesh.is_multi_process and len(set(_gather(mesh, what, _digest(value)))) > 1:
+        raise InputError(f"the hosts differ in their {what}; every host must be given the same")
 
 
-def _gather(mesh: Mesh, value: int) -> Int[np.ndarray, "devices"]:
-    sharding = NamedSharding(mesh, partition("device"))
-    values = jax.make_array_from_callback((mesh.size,), sharding, lambda _: np.array([value], np.int32))
-    return np.asarray(_replicate(values, mesh))
+def _digest(value: object) -> int:
+    return zlib.crc32(repr(value).encode()) - 2**31
+
+
+def _gather(mesh: Mesh, what: str, value: int) -> Int[np.ndarray, "devices"]:
+    own, sharding = np.array([[_digest(what), value]], np.int32), NamedSharding(mesh, partition("device"))
+    topics, values = np.asarray(
+        _replicate(jax.make_array_from_callback((mesh.size, 2), sharding, lambda _: own), mesh)
+    ).T
+    if len(set(topics)) > 1:
+        raise InputError(f"the hosts are not at the same step (here: {what}); each must have the same config and calls")
+    return values
 
 
 @functools.partial(jax.jit, static_argnames="mesh")

@@ -1,7 +1,9 @@
 """Finds a model's files, in a folder or on the Hugging Face Hub."""
 
 import functools
+import glob
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,8 @@ _SETTINGS = (
     "chat_template.jinja",
     "model.safetensors.index.json",
 )
-_WEIGHTS = ("model.safetensors", "model-*.safetensors", "model.safetensors-*.safetensors")
+# The vision tower, the built-in drafter, and old copies of the rotary frequencies, which follow from the config.
+UNUSED_TENSORS = re.compile(r"(model\.)?(visual|mtp)\.|.*rotary_emb\.inv_freq$")
 
 
 def locate(model: str, *, weights: bool) -> Path:
@@ -26,7 +29,19 @@ def locate(model: str, *, weights: bool) -> Path:
         return folder
     if folder.exists():
         raise InputError(f"model {model!r} is a file; give the folder that holds config.json and the weights")
-    return _download(model, _SETTINGS + _WEIGHTS if weights else _SETTINGS)
+    folder = _download(model, _SETTINGS)
+    return _download(model, (*_SETTINGS, *map(glob.escape, weight_files(folder)))) if weights else folder
+
+
+def weight_files(folder: Path) -> list[str]:
+    """The names of the files that hold the text model, whether or not they are there yet."""
+    index = folder / "model.safetensors.index.json"
+    if (folder / "model.safetensors").exists() or not index.exists():
+        return ["model.safetensors"]
+    places = read_json(index).get("weight_map")
+    if not isinstance(places, dict):
+        raise InputError(f"{index} has no weight_map from tensors to files")
+    return sorted({str(file) for tensor, file in places.items() if not UNUSED_TENSORS.match(tensor)})
 
 
 @functools.cache

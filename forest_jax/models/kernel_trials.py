@@ -29,23 +29,33 @@ def attention_error(backend: Any, shape: AttentionShape, dtype: jnp.dtype, page_
 
 
 def scan_error(backend: Any, shape: RecurrentShape) -> float:
-    """Scan and commit, as trees and as chains, with a request that spans several tiles."""
+    """Scan and commit of small trees, large trees and chains, which take different paths through the kernels."""
     rows, key_shape = 48, (shape.key_heads, shape.key_dim)
     shapes = [(rows, *key_shape)] * 2 + [(rows, shape.heads, shape.value_dim), (rows, shape.heads)]
     arrays = _random(jnp.dtype("float32"), *shapes, (3, shape.heads, shape.value_dim, shape.key_dim))
 
-    def run(name: Any, chains: bool, queries: Any, keys: Any, values: Any, gate: Any, state: Any) -> jax.Array:
-        forest = _chains(jnp.ones(3, jnp.int32), (3, 37, 1), rows)
-        slot, fresh = jnp.array([2, 0, 1], jnp.int32), jnp.array([False, False, True])
-        layout = ScanLayout(slot, fresh, forest.offsets, forest.parent, forest.end, chains)
+    def run(name: Any, requests: int, chains: bool, *arrays: jax.Array) -> jax.Array:
+        queries, keys, values, gate, state = arrays
+        forest = _chains(jnp.ones(requests, jnp.int32), (3, 37, 1, *[0] * (requests - 3)), rows)
+        row, request = jnp.arange(rows), jnp.arange(requests, dtype=jnp.int32)
+        is_leaf = jnp.zeros(rows, bool) if chains else row % 3 == 1  # the next row is then its sibling
+        layout = ScanLayout(
+            (request + 2) % 3,
+            request == 2,
+            forest.offsets,
+            forest.parent,
+            jnp.where(is_leaf, row + 1, forest.end),
+            chains,
+        )
         beta = jax.nn.sigmoid(gate) if isinstance(shape, DeltaShape) else None
         keys, log_decay = keys * shape.key_dim**-0.5, -0.05 * jnp.abs(gate)
         outputs, records = tree_scan(queries, keys, values, log_decay, beta, state, layout, backend=name)
-        return jnp.append(outputs, commit_scan(state, records, forest.is_live, layout, backend=name))
+        return jnp.append(outputs, commit_scan(state, records, ~is_leaf, layout, backend=name))
 
     @jax.jit
     def both(*arrays: jax.Array) -> list[jax.Array]:
-        return [jnp.stack([run(name, chains, *arrays) for chains in (False, True)]) for name in (backend, "reference")]
+        cases = ((12, False), (3, False), (3, True))
+        return [jnp.stack([run(name, *case, *arrays) for case in cases]) for name in (backend, "reference")]
 
     return _relative_error(*both(*arrays))
 
@@ -63,21 +73,23 @@ def matmul_error(dtype: jnp.dtype) -> float:
     return _relative_error(gated_projection(x, native.pack_weight(weight)), gate / (1 + np.exp(-gate)) * up)
 
 
-def experts_error(backend: Any, dtype: jnp.dtype) -> float:
+def experts_error(backend: Any, hidden: int, width: int, dtype: jnp.dtype) -> float:
     """Three groups, one of them empty, through a matrix and back through its transpose."""
-    (x, weights), offsets = _random(dtype, (32, 256), (3, 128, 256)), np.array([0, 21, 21, 30], np.int32)
+    (x, weights), offsets = _random(dtype, (32, hidden), (3, width, hidden)), np.array([0, 21, 21, 30], np.int32)
+
+    weights = (weights * hidden**-0.5).astype(dtype)  # within the range of float16
 
     @jax.jit
     def multiply(x: jax.Array, weights: jax.Array, other: jax.Array) -> jax.Array:
         if backend == "native":
-            y = native.grouped_matmul(x, weights, jnp.asarray(offsets), outputs=128, dtype=dtype)
-            return native.grouped_matmul(y, other, jnp.asarray(offsets), outputs=256, dtype=dtype)
+            y = native.grouped_matmul(x, weights, jnp.asarray(offsets), outputs=width, dtype=dtype)
+            return native.grouped_matmul(y, other, jnp.asarray(offsets), outputs=hidden, dtype=dtype)
         y = grouped_matmul(x, weights, jnp.asarray(offsets), backend=backend)
         return grouped_matmul(y, other, jnp.asarray(offsets), transposed=True, backend=backend)
 
     pair = map(native.pack_weight, (weights, weights.swapaxes(1, 2))) if backend == "native" else (weights, weights)
-    of_row = np.repeat(weights.astype(np.float32), np.diff(offsets), axis=0)
-    expected = np.einsum("ro,roi->ri", np.einsum("ri,roi->ro", x[:30].astype(np.float32), of_row), of_row)
+    groups = zip(np.split(x.astype(np.float32), offsets[1:]), weights.astype(np.float32), strict=False)
+    expected = np.concatenate([rows @ weight.T @ weight for rows, weight in groups])
     return _relative_error(np.asarray(multiply(x, *pair))[:30], expected)
 
 

@@ -142,7 +142,8 @@ class MLP(nnx.Module):
 
 def mlp_parts(name: str, shape: MLPShape, width: int) -> tuple[list[Part], list[Part]]:
     """The stored matrices before and after the activation."""
-    up = [Part.whole(f"{name}.{kind}_proj.weight", shape.size, width) for kind in ("gate", "up")[not shape.gated :]]
+    kinds = ("gate", "up") if shape.gated else ("up",)
+    up = [Part.whole(f"{name}.{kind}_proj.weight", shape.size, width) for kind in kinds]
     return up, [Part.whole(f"{name}.down_proj.weight", width, shape.size)]
 
 

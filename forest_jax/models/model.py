@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from forest_jax.errors import InputError
-from forest_jax.forest.shards import TENSOR, WHOLE, Shards
+from forest_jax.forest.shards import TENSOR, Shards
 from forest_jax.models import hosts
 from forest_jax.models.architecture import Architecture
 from forest_jax.models.backends import Needs, check_forced, select_backends
@@ -78,24 +78,31 @@ class Loader:
         """One of this host's devices, which stands for all."""
         return self.mesh.devices.flat[0] if self.abstract else self.mesh.local_devices[0]
 
-    def load(self, info: ModelInfo, dtype: DType) -> Model:
-        """Split a model over the `tensor` axis, or copy it to every device if that does not divide it.
+    def needs(self, info: ModelInfo, dtype: DType) -> Needs:
+        """How a model would run: split over the `tensor` axis, or whole on every device if that does not divide it.
 
-        Whatever can be refused is refused before the slow steps.
+        Refuses a kernel that was asked for by name and cannot run it.
         """
         architecture, tensor = info.architecture, self.mesh.shape[TENSOR]
         resolved = jnp.dtype(self._automatic_dtype(architecture) if dtype == "auto" else dtype)
-        shards = WHOLE if indivisible(architecture, tensor) else Shards(tensor)
-        needs = Needs(architecture, resolved, self.page_size, shards.count)
+        needs = Needs(architecture, resolved, self.page_size, 1 if indivisible(architecture, tensor) else tensor)
         check_forced(needs, self.device, self.kernels)
+        return needs
+
+    def load(self, info: ModelInfo, dtype: DType) -> Model:
+        """Put a model on the devices. Whatever can be refused is refused before the slow steps."""
+        needs = self.needs(info, dtype)
+        resolved, shards = needs.dtype, Shards(needs.shards)
         if self.abstract:
             backends = select_backends(needs, self.device, self.kernels, trial=False)
-            return Model(info, abstract_decoder(architecture, resolved, backends, self.mesh, shards), self.mesh)
+            return Model(info, abstract_decoder(info.architecture, resolved, backends, self.mesh, shards), self.mesh)
         checkpoint = info.open_weights()
         self.progress("Preparing kernels", 0, 1)
         backends = select_backends(needs, self.device, self.kernels)
         self.progress("Preparing kernels", 1, 1)
-        hosts.require_same(self.mesh, "model, dtype or kernels", (checkpoint.architecture, resolved, backends))
+        if self.mesh.is_multi_process:
+            identity = (checkpoint.architecture, checkpoint.fingerprint(), info.vocab_size, resolved, backends)
+            hosts.require_same(self.mesh, "weights, dtype or kernels", identity)
         report = functools.partial(self.progress, f"Loading {info.name}")
         return Model(info, checkpoint.load(resolved, backends, self.mesh, shards, report), self.mesh)
 

@@ -45,9 +45,9 @@ class Recurrent(nnx.Module):
         self.heads, self.key_heads = builder.local(shape.heads), builder.local(shape.key_heads)
         self.key_dim, self.value_dim, self.taps = shape.key_dim, shape.value_dim, shape.taps
         self.channels = 2 * self.key_heads * self.key_dim + self.heads * self.value_dim
-        self.gates = (len(projection) - 4) * self.heads
         self.dtype, self.cache_dtype, self.backend = builder.dtype, builder.cache_dtype, builder.backends.scan
         self.projection = Linear(builder, projection, ("heads", "hidden"), bias=bias)
+        self.gates = self.projection.outputs - self.channels - self.heads * self.value_dim
         self.convolution = builder.parameter(convolution, "heads", "whole", "whole")
         biases = [bias_of(part) for part in convolution]
         self.convolution_bias = builder.parameter(biases, "heads") if convolution_bias else None
@@ -153,9 +153,9 @@ class Mamba2(Recurrent):
         sizes, counts = [width, *[shape.key_heads * shape.key_dim] * 2], [heads, shape.key_heads, shape.key_heads]
         stored = Part.whole(f"{name}.in_proj.weight", width + sum(sizes) + heads, builder.architecture.hidden_size)
         gate, values, keys, queries, step = stored.split([width, *sizes, heads], [heads, *counts, heads])
-        convolution = Part.whole(f"{name}.conv1d.weight", sum(sizes), 1, shape.taps).split(sizes, counts)[::-1]
+        of_x, of_b, of_c = Part.whole(f"{name}.conv1d.weight", sum(sizes), 1, shape.taps).split(sizes, counts)
         biases = {"bias": shape.bias, "convolution_bias": shape.convolution_bias}
-        super().__init__(builder, name, shape, [queries, keys, values, gate, step], convolution, **biases)
+        super().__init__(builder, name, shape, [queries, keys, values, gate, step], [of_c, of_b, of_x], **biases)
         self.shape, self.shards, self.epsilon = shape, builder.shards, builder.architecture.norm_epsilon
         self.skip = builder.parameter([Part.whole(f"{name}.D", heads)], "heads")
         self.norm_weight = builder.parameter([Part.whole(f"{name}.norm.weight", width)], "heads")

@@ -12,14 +12,12 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from forest_jax.errors import InputError, first_line
-from forest_jax.models.hub import read_json
+from forest_jax.models.hub import UNUSED_TENSORS, weight_files
 from forest_jax.models.weights import Rows
 
 FLOAT_TYPES = {"BF16": jnp.bfloat16, "F16": np.float16, "F32": np.float32, "F64": np.float64}
 _FP8 = "F8_E4M3"
 _SCALE = "_scale_inv"
-# The vision tower, the built-in drafter, and old copies of the rotary frequencies, which follow from the config.
-_UNUSED = re.compile(r"(model\.)?(visual|mtp)\.|.*rotary_emb\.inv_freq$")
 _STACKED = re.compile(r"(.*\.experts)\.(gate_up|up|down)_proj")
 
 
@@ -75,7 +73,7 @@ class Stored:
 def list_tensors(folder: Path, fp8_block: tuple[int, int] | None) -> dict[str, Stored]:
     """The text model's tensors, from the headers alone. Stacked experts are listed as if they were stored apart."""
     found = {tensor.name: tensor for file in _files(folder) for tensor in _read_header(file)}
-    found = {name: tensor for name, tensor in found.items() if not _UNUSED.match(name)}
+    found = {name: tensor for name, tensor in found.items() if not UNUSED_TENSORS.match(name)}
     for name in [name for name, tensor in found.items() if tensor.dtype == _FP8 and not name.endswith(_SCALE)]:
         found[name] = _with_scale(found[name], found.pop(name + _SCALE, None), fp8_block)
     listed: dict[str, Stored] = {}
@@ -88,15 +86,12 @@ def list_tensors(folder: Path, fp8_block: tuple[int, int] | None) -> dict[str, S
 
 
 def _files(folder: Path) -> list[Path]:
-    index = folder / "model.safetensors.index.json"
-    if (folder / "model.safetensors").exists():
-        return [folder / "model.safetensors"]
-    if not index.exists():
-        raise InputError(f"{folder} has no model.safetensors or {index.name}; weights in other formats are not read")
-    places = read_json(index).get("weight_map")
-    if not isinstance(places, dict):
-        raise InputError(f"{index} has no weight_map from tensors to files")
-    return [folder / name for name in sorted(set(map(str, places.values())))]
+    names = weight_files(folder)
+    if names == ["model.safetensors"] and not (folder / names[0]).exists():
+        raise InputError(
+            f"{folder} has no model.safetensors or model.safetensors.index.json; weights in other formats are not read"
+        )
+    return [folder / name for name in names]
 
 
 def _read_header(file: Path) -> Iterator[Stored]:

@@ -1,5 +1,6 @@
 """The entry point, the reference, and the call of JAX's own TPU kernel."""
 
+import math
 from typing import Literal
 
 import jax
@@ -62,7 +63,7 @@ def _megablox(x: Array, weights: Array, offsets: Array, transposed: bool, tile_s
 
     def block(size: int, most: int) -> int:
         """Equal blocks of whole lanes."""
-        return size if size <= most else -(-size // -(-size // most) // 128) * 128
+        return size if size <= most else 128 * math.ceil(size / math.ceil(size / most) / 128)
 
     depth = block(x.shape[1], 1024)
     width = block(weights.shape[2 if transposed else 1], _TPU_WEIGHT_BLOCK_BYTES // 1024 // x.dtype.itemsize)

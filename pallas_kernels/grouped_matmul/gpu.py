@@ -38,10 +38,12 @@ def multiply(
             def step(index: Array, total: Array) -> Array:
                 inner, held = _span(index, depth, inputs)
                 left = pltriton.load(x.at[row, inner], mask=live[:, None] & held[None], other=0)
-                (first, tall), (second, wide) = ((inner, held), (column, wanted))[:: 1 if transposed else -1]
-                right = pltriton.load(
-                    weights.at[tiles.request[tile], first, second], mask=tall[:, None] & wide[None], other=0
+                places, mask = (
+                    ((inner, column), held[:, None] & wanted[None])
+                    if transposed
+                    else ((column, inner), wanted[:, None] & held[None])
                 )
+                right = pltriton.load(weights.at[tiles.request[tile], *places], mask=mask, other=0)
                 dimensions = (((1,), (0 if transposed else 1,)), ((), ()))
                 return total + lax.dot_general(left, right, dimensions, precision_for(x.dtype), jnp.float32)
 

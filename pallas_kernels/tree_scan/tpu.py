@@ -42,11 +42,10 @@ def scan(
     _, _, value_dim, key_dim = state.shape
     if layout.chains:
         scratch: Any = pltpu.VMEM((grid.group, value_dim, key_dim), jnp.float32)
-    else:  # the solved tiles
-        shapes = [(1, grid.size), *((grid.group, grid.size, dim) for dim in (key_dim, value_dim))]
-        dtypes = (jnp.int32, jnp.float32, jnp.float32, jnp.float32)
-        shapes.append((grid.group, 1, grid.size))
-        scratch = [pltpu.VMEM((grid.tiles, *shape), dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
+    else:  # the solved tiles, as the fields of `Tile` from `end` on
+        shapes = ((grid.size, key_dim), (grid.size, value_dim), (1, grid.size))
+        scratch = [pltpu.VMEM((grid.tiles, 1, grid.size), jnp.int32)]
+        scratch += [pltpu.VMEM((grid.tiles, grid.group, *shape), jnp.float32) for shape in shapes]
     result = jax.ShapeDtypeStruct(tiled.values.shape, jnp.float32)
     kernel = functools.partial(_scan_kernel, chains=layout.chains)
     call = grid.call(kernel, "tree_scan", specs, [specs[0].values] * 2, [scratch], interpret, out_shape=[result] * 2)

@@ -1,4 +1,7 @@
-"""Whole rounds compiled through `plan`, at published widths. More layers would only repeat these."""
+"""Whole rounds compiled through `plan`, at published widths. More layers would only repeat these.
+
+Only the 27B has its whole vocabulary and prefill, which take long to compile.
+"""
 
 import json
 
@@ -9,7 +12,7 @@ from tests.accelerators.offline import needs_compilers
 
 pytestmark = needs_compilers
 
-QWEN3 = {"model_type": "qwen3", "vocab_size": 151936, "num_hidden_layers": 2, "num_key_value_heads": 8}
+QWEN3 = {"model_type": "qwen3", "vocab_size": 8192, "num_hidden_layers": 2, "num_key_value_heads": 8}
 QWEN3_8B = QWEN3 | {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32}
 QWEN3_SMALL = QWEN3 | {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16}
 HYBRID = {"vocab_size": 248320, "head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
@@ -18,7 +21,7 @@ QWEN_27B = HYBRID | {"model_type": "qwen3_5", "hidden_size": 5120, "intermediate
 QWEN_27B |= {"num_attention_heads": 24, "num_key_value_heads": 4, "linear_num_value_heads": 48}
 QWEN_35B = HYBRID | {"model_type": "qwen3_5_moe", "hidden_size": 2048, "num_experts": 256, "num_experts_per_tok": 8}
 QWEN_35B |= {"num_attention_heads": 16, "num_key_value_heads": 2, "linear_num_value_heads": 32}
-QWEN_35B |= {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
+QWEN_35B |= {"vocab_size": 8192, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
 
 
 @pytest.fixture
@@ -59,14 +62,22 @@ def test_the_27b_at_128_requests_and_512_rows(plan, topology, backend, data, cap
 @pytest.mark.parametrize("topology", ["v5e:1x1", "a100:1"])
 def test_a_dense_pair_on_one_device(plan, topology):
     sizes = ("mesh.data=1", "mesh.tensor=1", "engine.max_concurrency=32", "forest.budget=128", "engine.pages=1111")
-    report = plan(topology, QWEN3_8B, *sizes, drafter=QWEN3_SMALL)
+    report = plan(topology, QWEN3_8B, *sizes, "engine.prefill_chunk=64", drafter=QWEN3_SMALL)
     assert (report["fits"], report["kernel_calls"], report["cache_copies"]) == (True, {"tree_attention": 6}, 0)
     assert report["recurrent_state_bytes"] == report["verification_record_bytes"] == 0
 
 
 @pytest.mark.parametrize("topology", ["v5e:2x2", "h100:4"])
 def test_a_hybrid_with_experts_that_drafts_for_itself(plan, topology):
-    report = plan(topology, QWEN_35B, "mesh.data=1", "engine.max_concurrency=4", "forest.budget=28", drafter=QWEN_35B)
+    report = plan(
+        topology,
+        QWEN_35B,
+        "mesh.data=1",
+        "engine.max_concurrency=4",
+        "forest.budget=28",
+        "engine.prefill_chunk=32",
+        drafter=QWEN_35B,
+    )
     calls = report["kernel_calls"]
     assert (calls.pop("tree_attention"), calls.pop("tree_scan"), calls.pop("scan_commit")) == (3, 3, 2)
     assert (report["fits"], list(calls.values()), report["cache_copies"]) == (True, [12], 0)

@@ -138,7 +138,7 @@ def test_a_missing_config_and_an_output_that_would_replace_an_input(config, caps
         ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"model_type": "qwen3", "layer_types": ["linear_attention"] * 2}, "layer type 'linear_attention'"),
-        ({"head_dim": 15}, "head_dim must be even"),
+        ({"head_dim": 15}, "head_dim must give rotary positions an even"),
         ({"eos_token_id": "2"}, "eos_token_id must be"),
         ({"hidden_size": None}, "lacks 'hidden_size'"),
         ({"intermediate_size": 50}, "gate_proj.weight has shape (48, 32), but config.json implies (50, 32)"),

@@ -11,6 +11,9 @@ from forest_jax.engine import program, topologies
 PROGRAM = """
   %gather.1 = (f32[8,20]{1,0}, f32[8,80]{1,0}) all-gather-start(%x), dimensions={1}
   %gather.2 = bf16[4,1024]{1,0:T(8,128)(2,1)} all-gather(%y), metadata={op_name="jit(f)/copy(z)"}
+  %gather.3 = (s32[2], s32[2], s32[2], s32[2], s32[2], /*index=5*/f32[50,100]{1,0}) all-gather(%a, %b, %c, %d, %e, %f)
+  %start.1 = (bf16[9,64,512]{2,1,0}, bf16[9,64,512]{2,1,0}, u32[]{:S(2)}) copy-start(%pages)
+  %start.2 = (bf16[9,64,512]{2,1,0:S(1)}, bf16[9,64,512]{2,1,0}, u32[]{:S(2)}) copy-start(%pages)
   ROOT %copy.1 = bf16[9,64,512]{2,1,0:T(8,128)(2,1)} copy(%pages)
   %copy.2 = f32[9,64,512]{2,1,0} copy(%other)
   %sum = bf16[9,64,512]{2,1,0} add(%copy.1, %copy.1)
@@ -19,8 +22,9 @@ PROGRAM = """
 
 
 def test_reading_a_program():
-    assert program.largest_gather(PROGRAM) == 2 * 4 * 1024
-    assert program.copies_of(PROGRAM, [jax.ShapeDtypeStruct((9, 64, 512), "bfloat16")]) == 1
+    assert program.largest_gather(PROGRAM) == 4 * 50 * 100
+    assert program.largest_gather(PROGRAM.replace("50,100", "1")) == 2 * 4 * 1024
+    assert program.copies_of(PROGRAM, [jax.ShapeDtypeStruct((9, 64, 512), "bfloat16")]) == 2
     assert program.kernel_calls(PROGRAM) == {"tree_scan": 1}
 
 

@@ -178,7 +178,7 @@ def test_accelerators_are_told_from_other_devices(tmp_path):
 def test_an_unused_accelerator_gets_a_warning(tiny, monkeypatch, caplog):
     monkeypatch.setattr(devices, "installed_accelerator", lambda: "tpu")
     monkeypatch.delenv("JAX_PLATFORMS", raising=False)
-    devices._warn_of_unused_accelerator.cache_clear()
+    devices.warn_of_unused_accelerator.cache_clear()
     load_model(tiny)
     assert caplog.messages == [
         "this machine has a TPU, but JAX runs on the CPU: install forest-jax with the extra [tpu]"

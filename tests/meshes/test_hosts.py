@@ -52,9 +52,19 @@ def test_two_hosts_give_the_tokens_of_one_device(tmp_path):
         return ["decode", *flags, f"target.model={folders[name]}", *(f"{k}={v}" for k, v in keys.items()), *more]
 
     def start(host):
-        commands = [command(host, name) for name in runs] + [command(host, "dense", f"sampling.max_tokens={4 + host}")]
+        other = write_model(tmp_path / f"other-{host}", CONFIGS["dense"], noise=0.01 * host)
+        differences = [
+            [f"sampling.max_tokens={4 + host}"],
+            [f"target.model={other}"],
+            ["drafter.kind=lm", f"drafter.model={other}"] * host,
+        ]
+        commands = [command(host, name) for name in runs] + [command(host, "dense", *more) for more in differences]
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": Path(__file__).parents[2]}
-        environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
+        environment = os.environ | {
+            "JAX_PLATFORMS": "cpu",
+            "JAX_NUM_CPU_DEVICES": "2",
+            "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+        }
         return subprocess.Popen([sys.executable, "-c", HOST, json.dumps(commands)], env=environment, **options)
 
     hosts = [start(0), start(1)]
@@ -64,8 +74,10 @@ def test_two_hosts_give_the_tokens_of_one_device(tmp_path):
         for host in hosts:
             host.kill()
     for output, errors in outputs:
-        assert output.splitlines()[-1:] == ["[0, 0, 0, 2]"], errors
+        assert output.splitlines()[-1:] == ["[0, 0, 0, 2, 2, 2]"], errors
         assert "the hosts differ in their prompts or sampling settings" in errors
+        assert "the hosts differ in their weights" in errors
+        assert "the hosts are not at the same step" in errors
 
     params = [SamplingParams(temperature=i % 2, seed=i, max_tokens=16) for i in range(len(PROMPTS))]
     for name, folder in folders.items():

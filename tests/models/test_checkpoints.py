@@ -2,12 +2,15 @@
 
 import json
 import re
+import shutil
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from huggingface_hub.utils import filter_repo_objects
 from jax.sharding import Mesh
+from safetensors.numpy import save_file
 
 from forest_jax import InputError, load_model
 from forest_jax.models.model import inspect_model
@@ -79,6 +82,27 @@ def test_the_vision_tower_and_the_built_in_drafter_are_left_alone(tmp_path):
     )
 
 
+def test_a_download_takes_the_files_that_the_index_names(tmp_path, monkeypatch):
+    hub, local, tensors = tmp_path / "hub", tmp_path / "local", random_tensors(HYBRID) | {"mtp.fc.weight": np.zeros(1)}
+    places = {name: "layers-0" if ".layers." in name else "mtp" if "mtp" in name else "out[side]" for name in tensors}
+    write_model(hub, HYBRID)
+    (hub / "model.safetensors").rename(hub / "consolidated.safetensors")
+    for file in set(places.values()):
+        save_file({name: tensors[name] for name in tensors if places[name] == file}, hub / f"{file}.safetensors")
+    index = {"weight_map": {name: f"{file}.safetensors" for name, file in places.items()}}
+    (hub / "model.safetensors.index.json").write_text(json.dumps(index))
+
+    def download(repository, allow_patterns, **options):
+        local.mkdir(exist_ok=True)
+        for name in filter_repo_objects([path.name for path in hub.iterdir()], allow_patterns=allow_patterns):
+            shutil.copy(hub / name, local)
+        return local
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert_same_weights("someone/sharded-by-layer", write_model(tmp_path / "whole", HYBRID))
+    assert {path.stem for path in local.glob("*.safetensors")} == {"layers-0", "out[side]"}
+
+
 def test_a_nested_config_stops_at_the_end_of_a_turn_and_of_a_document(tmp_path):
     text = HYBRID | {"model_type": "qwen3_5_text", "eos_token_id": 7, "tie_word_embeddings": False}
     (tmp_path / "config.json").write_text(
@@ -103,6 +127,7 @@ AS_FP8 = {OUTPUT: np.zeros((32, 64), jnp.float8_e4m3fn)}
         (CONFIGS["mamba"] | {"mlp_hidden_act": "gelu"}, {}, "mlp_hidden_act='gelu'"),
         ({"output_gate_type": "sigmoid"}, {}, "output_gate_type='sigmoid'"),
         ({"linear_num_key_heads": 3}, {}, "linear_num_key_heads 3 does not divide linear_num_value_heads 8"),
+        ({"linear_conv_kernel_dim": 1}, {}, "linear_conv_kernel_dim must be an integer from 2"),
         ({"num_experts_per_tok": 9}, {}, "num_experts_per_tok 9 is more than the 8 experts"),
         ({"quantization_config": {"quant_method": "awq"}}, {}, "quant_method='awq'"),
         ({"quantization_config": FP8 | {"fmt": "e5m2"}}, {}, "fmt='e5m2'"),
