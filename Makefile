@@ -11,6 +11,7 @@ OFFLINE = JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 TPU_WORKER_HOSTNAMES=localhost 
 	TPU_ACCELERATOR_TYPE=v5litepod-4 ALLOW_MULTIPLE_LIBTPU_LOAD=1 \
 	$(shell for flags in -n -rn; do unshare $$flags true 2>/dev/null && echo unshare $$flags && break; done)
 
+.DELETE_ON_ERROR:
 .PHONY: run bench test lint test-accelerators lock
 
 run: .venv/ready-$(EXTRA)
@@ -44,8 +45,9 @@ endef
 .venv/ready-%: pyproject.toml requirements/run.lock
 	$(call install,$(PYTHON),requirements/run.lock,$(if $(filter none,$*),,[$*]))
 
-.venv-dev/ready: pyproject.toml requirements/dev.lock
+.venv-dev/ready: pyproject.toml requirements/dev.lock requirements/references.txt
 	$(call install,$(PYTHON),requirements/dev.lock,[dev])
+	$(@D)/bin/python -m pip install --quiet --no-deps --requirement requirements/references.txt
 
 NEWEST_EXTRAS = [test,tpu,cuda]
 .venv-newest/ready: pyproject.toml requirements/run.lock

@@ -3,20 +3,18 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from forest_jax.drafters.kinds import DrafterConfig, NoDrafter
 from forest_jax.forest.sampling import MAX_LOGPROBS
 from forest_jax.models.backends import MatmulBackend
 from forest_jax.models.model import DType
-from forest_jax.schema import Section, refusal
+from forest_jax.schema import AUTO, Section, refusal
 from pallas_kernels.tree_attention.api import Backend
 from pallas_kernels.tree_scan.api import ScanBackend
 
 _INT32_MAX = 2**31 - 1
-# A size that follows the device or the model when it is `auto`.
-_AUTO = BeforeValidator(lambda value: None if value == "auto" else value)
-_AutoSize = Annotated[Annotated[int, Field(ge=1, le=_INT32_MAX)] | None, _AUTO]
+_AutoSize = Annotated[Annotated[int, Field(ge=1, le=_INT32_MAX)] | None, AUTO]
 
 
 class SamplingParams(Section):
@@ -87,7 +85,7 @@ class EngineConfig(Section):
     max_context: _AutoSize = None
     page_size: int = Field(default=64, ge=1, le=4096)
     pages: _AutoSize = None
-    prefill_chunk: Annotated[Annotated[int, Field(ge=1, le=65536)] | None, _AUTO] = None
+    prefill_chunk: Annotated[Annotated[int, Field(ge=1, le=65536)] | None, AUTO] = None
     attention: Literal["auto", Backend] = "auto"
     matmul: Literal["auto", MatmulBackend] = "auto"
     scan: Literal["auto", ScanBackend] = "auto"

@@ -36,6 +36,7 @@ class Models:
     target: Flat[Decoder]
     drafter: Flat[Drafter | None]
     vocab_size: int = field(metadata={"static": True})
+    taps: tuple[int, ...] = field(metadata={"static": True})
 
 
 class State(NamedTuple):
@@ -77,7 +78,9 @@ def run_round(models: Models, state: State, batch: Batch, shape: Shape, call: Ca
         forest = call("pack", pack, pool, chosen, *anchors, shape.rows)
     else:
         forest = call("pack", pack_known, batch.text, batch.cached, batch.length, shape.rows)
-    verified, pending = call("verify", verify, models.target, state.cache, batch, forest, models.vocab_size)
+    verified, pending = call(
+        "verify", verify, models.target, state.cache, batch, forest, models.vocab_size, models.taps
+    )
     accepted, emitted = call("accept", sample_and_accept, batch, forest, verified)
     return call("commit", commit, models.drafter, state, batch, forest, verified, pending, accepted), emitted
 
@@ -94,15 +97,16 @@ def catch_up(drafter: Flat[Drafter], state: Any, batch: Batch, rows: int) -> Any
     return drafter.tree.catch_up(state, batch, pack_known(batch.text, batch.drafted, batch.length, rows))
 
 
-@functools.partial(jax.jit, static_argnames="vocab_size")
+@functools.partial(jax.jit, static_argnames=("vocab_size", "taps"))
 def verify(
-    target: Flat[Decoder], cache: Cache, batch: Batch, forest: Forest, vocab_size: int
+    target: Flat[Decoder], cache: Cache, batch: Batch, forest: Forest, vocab_size: int, taps: tuple[int, ...]
 ) -> tuple[Verified, Pending]:
     """One pass of the target over all rows. The cache is only read."""
     decoder, scored = target.tree, forest.scored_rows
-    hidden, pending = decoder(forest.token, _layout(batch, forest), cache)
+    streams, pending = decoder.streams(forest.token, _layout(batch, forest), cache)
     live = forest.offsets[-1] if forest.max_depth else (scored >= 0).sum()
-    return Verified(decoder.logits(hidden[scored], live, vocab_size), decoder.shards, vocab_size), pending
+    tapped = jnp.concatenate([streams[tap] for tap in taps], axis=1) if taps else None
+    return Verified(decoder.logits(streams[-1][scored], live, vocab_size), decoder.shards, vocab_size, tapped), pending
 
 
 @jax.jit

@@ -8,6 +8,9 @@ from pydantic_core import PydanticCustomError
 
 from forest_jax.errors import InputError, nearest
 
+# For a size that follows the device or the model when it is `auto`.
+AUTO = pydantic.BeforeValidator(lambda value: None if value == "auto" else value)
+
 
 class Section(pydantic.BaseModel):
     """An immutable group of settings that refuses what it does not know."""

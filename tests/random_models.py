@@ -5,7 +5,7 @@ import json
 import numpy as np
 from safetensors.numpy import save_file
 
-from forest_jax.models.checkpoint import _expected_tensors
+from forest_jax.models.checkpoint import expected_tensors
 from forest_jax.models.families import parse_architecture
 
 # Every size divides by 8, but for the KV heads and key heads, which are copied, and the vocabulary, which is padded.
@@ -26,7 +26,7 @@ CONFIGS = {
 
 def random_tensors(config, noise=0.0):
     tensors = {}
-    for index, (name, shape) in enumerate(_expected_tensors(parse_architecture(config, "random")).items()):
+    for index, (name, shape) in enumerate(expected_tensors(parse_architecture(config, "random")).items()):
         own, other = np.random.default_rng(index).standard_normal((2, *shape))
         scale = 0.3 if len(shape) == 1 else shape[-1] ** -0.5
         tensors[name] = ((own + noise * other) * scale + ("norm" in name) - 2 * ("A_log" in name)).astype(np.float32)

@@ -28,7 +28,7 @@ def test_imports_point_one_way():
 
     for place, layer in enumerate(LAYERS):
         above = {f"forest_jax.{name}" for name in LAYERS[:place]}
-        for path in [*ROOT.glob(f"forest_jax/{layer}/*.py"), *ROOT.glob(f"forest_jax/{layer}.py")]:
+        for path in [*ROOT.glob(f"forest_jax/{layer}/**/*.py"), *ROOT.glob(f"forest_jax/{layer}.py")]:
             assert not above & {".".join(module.split(".")[:2]) for module in imports(path)}, path
     assert not [path for path in ROOT.glob("pallas_kernels/**/*.py") if "forest_jax" in " ".join(imports(path))]
 

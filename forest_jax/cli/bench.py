@@ -17,7 +17,7 @@ from forest_jax.cli.prompts import Entry, read_prompts
 from forest_jax.cli.terminal import ProgressDisplay, say
 from forest_jax.config import Config, SamplingParams
 from forest_jax.config_file import load_config
-from forest_jax.drafters.kinds import NoDrafter
+from forest_jax.drafters.kinds import NoDrafter, Weights
 from forest_jax.engine import setup
 from forest_jax.engine.engine import Engine
 from forest_jax.engine.mesh import pick_mesh
@@ -115,7 +115,7 @@ def _check(arms: list[str], config: Config, files: dict[Path, list[Entry]], conc
 
 
 def _engine(
-    arm: str, config: Config, concurrency: int, budget: int, target: Model, drafter: Model | None, progress: Progress
+    arm: str, config: Config, concurrency: int, budget: int, target: Model, drafter: Weights | None, progress: Progress
 ) -> Engine:
     """An engine that has compiled, has run on other prompts than the benchmark's, and holds no state."""
     settings = config.model_dump(exclude={"target"}, exclude_unset=True)

@@ -1,7 +1,7 @@
 """The level-wise beam that turns an edge scorer into a pool."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -26,6 +26,8 @@ class Beam:
         children: candidates under each of them.
         sharpness: multiplies the scores before the softmax that gives the edges' probabilities.
         stop_below: a request's search ends once its frontier is less likely than this to be reached.
+        survivors_only: whether a level offers only its best `width` nodes, and not all that were scored.
+        depth_penalty: taken from the log priority at each level.
     """
 
     depth: int
@@ -33,6 +35,8 @@ class Beam:
     children: int
     sharpness: float
     stop_below: float
+    survivors_only: bool = False
+    depth_penalty: float = 0.0
 
     def best_edges(
         self, scores: Float[Array, "rows tokens"], shards: Shards = WHOLE
@@ -75,23 +79,32 @@ def search(
     A request's candidates do not depend on the other requests. `expand` runs until every request has stopped.
     `shards` are the devices that it spreads over.
     """
-    requests, per_level = room.shape[0], beam.width * beam.children
-    size = beam.children + (beam.depth - 1) * per_level
+    requests = room.shape[0]
+    first_level, per_level = (beam.width,) * 2 if beam.survivors_only else (beam.children, beam.width * beam.children)
+    size = first_level + (beam.depth - 1) * per_level
     blank = jnp.zeros((requests, size), jnp.int32)
     pool = Pool(blank, blank - 1, jnp.full((requests, size), -jnp.inf, jnp.float32), beam.depth)
 
     def descend(pool: Pool, frontier: Frontier, edges: Edges, offset: Array | int) -> tuple[Pool, Frontier]:
-        priority = (frontier.priority[..., None] + jnp.minimum(edges.logprob, 0)).reshape(requests, -1)
+        priority = (frontier.priority[..., None] + jnp.minimum(edges.logprob, 0) - beam.depth_penalty).reshape(
+            requests, -1
+        )
         priority = jnp.where(jnp.isnan(priority), -jnp.inf, priority)
         token = edges.token.reshape(requests, -1)
         level = Pool(token, jnp.repeat(frontier.candidate, beam.children, axis=1), priority, beam.depth)
+        below = _next_frontier(beam, room, frontier, level, offset)
+        if beam.survivors_only:
+            level = _survivors(level, beam.width)
+            below = below._replace(
+                candidate=jnp.broadcast_to(offset + jnp.arange(beam.width, dtype=jnp.int32), below.token.shape)
+            )
         pool = jax.tree.map(lambda whole, part: lax.dynamic_update_slice_in_dim(whole, part, offset, 1), pool, level)
-        return pool, _next_frontier(beam, room, frontier, level, offset)
+        return pool, below
 
     def step(state: tuple[Pool, Frontier, Carry]) -> tuple[Pool, Frontier, Carry]:
         pool, frontier, carry = state
         edges, carry = expand(carry, frontier)
-        return *descend(pool, frontier, edges, beam.children + (frontier.depth - 1) * per_level), carry
+        return *descend(pool, frontier, edges, first_level + (frontier.depth - 1) * per_level), carry
 
     zero = jnp.zeros((requests, 1), jnp.int32)
     anchors = Frontier(
@@ -107,6 +120,15 @@ def search(
     if beam.depth == 1:
         return pool
     return lax.while_loop(lambda state: shards.any(state[1].size > 0), step, (pool, frontier, carry))[0]
+
+
+def _survivors(level: Pool, width: int) -> Pool:
+    """A level's best nodes, in the places that they have in the next frontier."""
+    best, index = top_k(level.priority, width)
+    count = level.token.shape[1]
+    index = jnp.sort(jnp.where(best > -jnp.inf, index, count), axis=1)
+    kept = jax.tree.map(lambda values: jnp.take_along_axis(values, index, axis=1, mode="clip"), level)
+    return replace(kept, priority=jnp.where(index < count, kept.priority, -jnp.inf))
 
 
 def _next_frontier(

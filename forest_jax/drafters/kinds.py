@@ -1,29 +1,36 @@
 """The `drafter` section of a config: each kind's settings, and how to build it."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import pydantic
 from pydantic import Field
 
 from forest_jax.drafters.beam import Beam
+from forest_jax.drafters.block.checkpoint import BlockSource
+from forest_jax.drafters.block.config import BlockShape, DominoShape, MarkovShape, SelectorShape, TreeFlashShape
+from forest_jax.drafters.block.drafter import BlockDrafter, Scoring
+from forest_jax.drafters.block.model import BlockModel
 from forest_jax.drafters.lm import LMDrafter
 from forest_jax.drafters.protocol import Drafter
 from forest_jax.drafters.retrieval import RetrievalDrafter
 from forest_jax.errors import InputError, nearest
 from forest_jax.models.model import DType, Loader, Model, ModelInfo, inspect_model
-from forest_jax.schema import Section, refusal
+from forest_jax.schema import AUTO, Section, refusal
+
+Weights = Model | BlockModel
 
 
 class _Kind(Section):
     def check(self, target: ModelInfo, dtype: DType, loader: Loader) -> None:
         """Refuse a drafter that cannot serve a target of this dtype, before the target is loaded."""
 
-    def load(self, target: Model, loader: Loader) -> Model | None:
+    def load(self, target: Model, loader: Loader) -> Weights | None:
         """Its weights, if it has any."""
         return None
 
-    def build(self, target: Model, model: Model | None, *, branching: bool) -> Drafter | None:
+    def build(self, target: Model, model: Weights | None, *, branching: bool) -> Drafter | None:
         """The drafter, on what `load` gave or on a model that the caller has loaded."""
         if model is not None:
             raise InputError("a model was passed as the drafter, which needs drafter.kind=lm")
@@ -42,10 +49,14 @@ class _BeamKind(_Kind):
     children: int = Field(default=4, ge=1, le=64)
     sharpness: float = Field(default=1.0, gt=0)
     stop_below: float = Field(default=0.0, ge=0, le=1)
+    survivors_only: bool = False
+    depth_penalty: float = Field(default=0.0, ge=0, le=100)
 
     def _beam(self, *, branching: bool) -> Beam:
         width, children = (self.width, self.children) if branching else (1, 1)
-        return Beam(self.depth, width, children, self.sharpness, self.stop_below)
+        return Beam(
+            self.depth, width, children, self.sharpness, self.stop_below, self.survivors_only, self.depth_penalty
+        )
 
 
 class LMKind(_BeamKind):
@@ -59,15 +70,15 @@ class LMKind(_BeamKind):
 
     def check(self, target: ModelInfo, dtype: DType, loader: Loader) -> None:
         info = self._inspect(target)
-        loader.needs(info, dtype if self.dtype == "auto" else self.dtype)
+        loader.needs(info.architecture, dtype if self.dtype == "auto" else self.dtype)
         info.open_weights()
 
     def load(self, target: Model, loader: Loader) -> Model:
         dtype: Any = target.decoder.dtype.name if self.dtype == "auto" else self.dtype
         return loader.load(self._inspect(target.info), dtype)
 
-    def build(self, target: Model, model: Model | None, *, branching: bool) -> Drafter:
-        assert model is not None
+    def build(self, target: Model, model: Weights | None, *, branching: bool) -> Drafter:
+        assert isinstance(model, Model)
         if self.model not in (None, model.info.name) or self.dtype not in ("auto", model.decoder.dtype.name):
             raise InputError(f"drafter.model and drafter.dtype do not describe {model.info.name}, which was passed")
         _check_tokenizers(target.info, model.info)
@@ -96,14 +107,71 @@ class RetrievalKind(_BeamKind):
     max_ngram: int = Field(default=8, ge=1, le=64)
     successors: int = Field(default=8, ge=1, le=64)
 
-    def build(self, target: Model, model: Model | None, *, branching: bool) -> Drafter:
+    def build(self, target: Model, model: Weights | None, *, branching: bool) -> Drafter:
         super().build(target, model, branching=branching)
         return RetrievalDrafter(
             self._beam(branching=branching), target.info.vocab_size, self.max_ngram, self.successors
         )
 
 
-KINDS: dict[str, type[_Kind]] = {"none": NoDrafter, "lm": LMKind, "retrieval": RetrievalKind}
+_Count = Annotated[Annotated[int, Field(ge=0, le=4096)] | None, AUTO]
+
+
+class BlockKind(_BeamKind):
+    """A DFlash, DFlash2, DSpark, Domino or TreeFlash checkpoint. What is `auto` follows its family."""
+
+    kind: Literal["block"] = "block"
+    model: str = Field(min_length=1)
+    dtype: DType = "auto"
+    head: bool = True
+    shortlist: _Count = None
+    parents: _Count = None
+    confidence: bool = False
+
+    def check(self, target: ModelInfo, dtype: DType, loader: Loader) -> None:
+        source = BlockSource.inspect(self.model, target)
+        self._scoring(source.shape)
+        loader.needs(source.shape.body, dtype if self.dtype == "auto" else self.dtype)
+        source.open_weights()
+
+    def load(self, target: Model, loader: Loader) -> BlockModel:
+        dtype: Any = target.decoder.dtype.name if self.dtype == "auto" else self.dtype
+        return BlockSource.inspect(self.model, target.info).load(dtype, loader)
+
+    def build(self, target: Model, model: Weights | None, *, branching: bool) -> Drafter:
+        if not isinstance(model, BlockModel):
+            raise InputError("a language model was passed as the drafter, which needs drafter.kind=lm")
+        beam = self._beam(branching=branching)
+        if "depth" not in self.model_fields_set:
+            beam = replace(beam, depth=model.shape.depth)
+        embedding, output = model.embedding or target.decoder.embedding, model.output or target.decoder.output
+        return BlockDrafter(model, embedding, output, beam, self._scoring(model.shape), target.info.vocab_size)
+
+    def _scoring(self, shape: BlockShape) -> Scoring:
+        head = shape.head if self.head else None
+        shortlist = head.top_k if isinstance(head, SelectorShape) else 64 if isinstance(head, DominoShape) else 0
+        shortlist = shortlist if self.shortlist is None else self.shortlist
+        parents = shortlist if isinstance(head, SelectorShape) else 16 if isinstance(head, TreeFlashShape) else 0
+        parents = parents if self.parents is None else self.parents
+        has_state = isinstance(head, DominoShape) or (isinstance(head, MarkovShape) and head.kind == "rnn")
+        for key, problem, applies in (
+            (
+                "depth",
+                f"drafts only {shape.depth} tokens",
+                "depth" in self.model_fields_set and self.depth > shape.depth,
+            ),
+            ("parents", "has no head in use", parents and head is None),
+            ("parents", "has a head that depends on the whole path", parents and has_state),
+            ("confidence", "has no confidence head", self.confidence and not shape.confidence_inputs),
+            ("confidence", "needs its head for that", self.confidence and head != shape.head),
+        ):
+            if applies:
+                raise InputError(f"drafter.{key}={str(getattr(self, key)).lower()}, but {self.model} {problem}")
+        tokens = shape.draft_vocab_size
+        return Scoring(self.head, min(shortlist, tokens), min(parents, tokens), self.confidence)
+
+
+KINDS: dict[str, type[_Kind]] = {"none": NoDrafter, "lm": LMKind, "block": BlockKind, "retrieval": RetrievalKind}
 
 
 def _validate(given: Any) -> _Kind:

@@ -23,11 +23,13 @@ class Verified:
         local_logits: this device's columns of `logits`. Columns past the vocabulary hold a very low value.
         shards: the devices that share the columns, with `sum`, `max` and `top_k` over all of them.
         vocab_size: the columns that are tokens.
+        taps: for every row, the residual streams that the drafter's `taps` name, side by side; None without any.
     """
 
     local_logits: Float[Array, "scored columns"]
     shards: Shards = field(metadata={"static": True})
     vocab_size: int = field(metadata={"static": True})
+    taps: Float[Array, "rows taps*hidden"] | None = None
 
     @property
     def logits(self) -> Float[Array, "scored vocabulary"]:
@@ -55,6 +57,11 @@ class Drafter(Protocol):
     def max_lag(self) -> int | None:
         """The most tokens that `draft` can consume for a request; `catch_up` gets longer gaps. None for any."""
         return None
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        """The target's residual streams that `observe` gets. 0 is the embedding, and i follows i layers."""
+        return ()
 
     def init_state(self, capacity: Capacity) -> Any:
         """A pytree of arrays, which each call donates to the next."""

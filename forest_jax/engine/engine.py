@@ -9,6 +9,7 @@ import jax
 
 from forest_jax.config import Config, SamplingParams
 from forest_jax.config_file import ConfigSource, load_config
+from forest_jax.drafters.kinds import Weights
 from forest_jax.drafters.protocol import Drafter
 from forest_jax.engine import setup, sizing
 from forest_jax.engine.compilation import CompileCounter, use_persistent_cache
@@ -37,7 +38,7 @@ class Engine:
         model: Model,
         config: Mapping[str, Any] | Config | None = None,
         *,
-        drafter: Drafter | Model | None = None,
+        drafter: Drafter | Weights | None = None,
         mesh: jax.sharding.Mesh | None = None,
         progress: Progress = no_progress,
     ) -> None:

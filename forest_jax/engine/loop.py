@@ -1,5 +1,6 @@
 """The host loop: schedule, run, hand out tokens."""
 
+import logging
 from collections import Counter, deque
 from collections.abc import Sequence
 
@@ -14,6 +15,14 @@ from forest_jax.forest.shards import DATA
 from forest_jax.models.model import Progress
 from forest_jax.round import Shape
 
+logger = logging.getLogger(__name__)
+
+_DRAFTS_TO_JUDGE = 100
+_LOW_ACCEPTANCE = (
+    "the target accepted %d tokens from %d drafts, so drafting only costs time. The drafter may be for other weights,"
+    " or for another chat mode (chat.template, or enable_thinking in chat.variables), or the temperature is too high"
+)
+
 
 class Loop:
     """Drives one runner with one scheduler."""
@@ -24,6 +33,7 @@ class Loop:
         drafter = runner.models.drafter.tree if buckets.decode[-1].budget else None
         self._depth, self._max_lag = (0, None) if drafter is None else (drafter.max_depth, drafter.max_lag)
         self._owes_draft = False
+        self._drafts = self._accepted = 0
 
     def step(self) -> None:
         """One round. Unread prompts go first."""
@@ -52,10 +62,11 @@ class Loop:
     def run(self, work: Sequence[Work], shape: Shape) -> None:
         """Run a round, and give each request its tokens."""
         emitted = self.runner.run(work, shape)
-        for lane, ((request, length, _), count) in enumerate(zip(work, emitted.counts.tolist(), strict=False)):
+        for lane, ((request, length, room), count) in enumerate(zip(work, emitted.counts.tolist(), strict=False)):
             request.cached = length + max(count - 1, 0)
             if shape.budget:
                 request.drafted = length
+                self._watch_acceptance(room, count - 1)
             if count:
                 logprobs = _logprobs(emitted.logprobs, lane, count, request.params.logprobs)
                 request.extend(emitted.tokens[lane, :count].tolist(), logprobs)
@@ -84,6 +95,15 @@ class Loop:
         nobody.slot = self.runner.capacity.slots
         self.runner.start(nobody)
         progress("Compiling", len(shapes) + 1, len(shapes) + 1)
+
+    def _watch_acceptance(self, room: int, accepted: int) -> None:
+        """A wrong drafter still gives the right text, so nothing else would tell the user."""
+        if room > 0:
+            self._drafts, self._accepted = self._drafts + 1, self._accepted + accepted
+            # With many requests to a node, few drafts are verified at all.
+            offered = min(self.buckets.decode[-1].budget / self.buckets.decode[-1].requests, 1) * self._drafts
+            if self._drafts == _DRAFTS_TO_JUDGE and self._accepted < 0.05 * offered:
+                logger.warning(_LOW_ACCEPTANCE, self._accepted, self._drafts)
 
 
 def _busiest_shard(work: Sequence[Work]) -> int:

@@ -37,7 +37,9 @@ def plan(config: Config, topology: Topology, progress: Progress = no_progress) -
     held = functools.partial(_bytes_on_device, mesh)
 
     progress("Tracing", 0, 1)
-    weights = held([jax.ShapeDtypeStruct(w.sharding.shard_shape(w.shape), w.dtype) for w in jax.tree.leaves(models)])
+    shards = [(id(w), jax.ShapeDtypeStruct(w.sharding.shard_shape(w.shape), w.dtype)) for w in jax.tree.leaves(models)]
+    weights = held(list(dict(shards).values()))
+    borrowed = held([shard for _, shard in shards]) - weights  # the target's tables, which a drafter passes again
     capacity, problem = sizing.plan_capacity(config.engine, target, models, cache_allowance(topology.memory, weights))
     buckets, runner = sizing.plan_buckets(config, target, models, capacity), MeshRunner(models, capacity, mesh)
     shape = buckets.decode[-1]
@@ -66,7 +68,7 @@ def plan(config: Config, topology: Topology, progress: Progress = no_progress) -
                 raise
             problem = first_line(error)
         else:
-            peak = max(total, *map(_peak_bytes, compiled))
+            peak = max(total, *(_peak_bytes(each) - borrowed for each in compiled))
             facts = {"temporary_bytes": peak - total} | _audit(compiled, jax.tree.leaves(layers))
             total = peak
             if total > topology.memory:

@@ -7,7 +7,7 @@ import jax
 from jax.sharding import Mesh, NamedSharding
 
 from forest_jax.config import Config, EngineConfig, MeshConfig, TargetConfig
-from forest_jax.drafters.kinds import NoDrafter
+from forest_jax.drafters.kinds import NoDrafter, Weights
 from forest_jax.drafters.protocol import Drafter
 from forest_jax.engine.compilation import use_persistent_cache
 from forest_jax.engine.mesh import pick_mesh
@@ -72,7 +72,7 @@ def load_target(config: Config, mesh: Mesh, progress: Progress) -> Model:
     info = inspect_target(config, *mesh.devices.shape)
     assert config.target is not None
     loader = make_loader(config.engine, mesh, progress)
-    dtype: Any = loader.needs(info, config.target.dtype).dtype.name
+    dtype: Any = loader.needs(info.architecture, config.target.dtype).dtype.name
     config.drafter.check(info, dtype, loader)
     if config.engine.compilation_cache:
         use_persistent_cache()
@@ -93,18 +93,21 @@ def check_loaded(model: Model, settings: EngineConfig, mesh: Mesh) -> None:
             raise InputError(f"engine.page_size: {reason}")
 
 
-def assemble_models(config: Config, target: Model, given: Drafter | Model | None, loader: Loader) -> Models:
+def assemble_models(config: Config, target: Model, given: Drafter | Weights | None, loader: Loader) -> Models:
     """The target with the config's drafter, that drafter on a model in memory, or the caller's own."""
-    if given is None or isinstance(given, Model):
-        model = given or config.drafter.load(target, loader)
-        if model is not None:
+    if given is None or isinstance(given, Weights):
+        model = config.drafter.load(target, loader) if given is None else given
+        if isinstance(model, Model):
             check_loaded(model, config.engine, loader.mesh)
         drafter = config.drafter.build(target, model, branching=config.forest.branching)
     elif "drafter" in config.model_fields_set:
         raise InputError("drafter: the config describes one, and another was passed")
     else:
         drafter = jax.tree.map(lambda leaf: _place(leaf, loader.mesh), given)
-    return Models(Flat(target.decoder), Flat(drafter), target.info.vocab_size)
+    taps, layers = getattr(drafter, "taps", ()), len(target.decoder.blocks)
+    if not all(0 <= tap <= layers for tap in taps):
+        raise InputError(f"the drafter's taps {taps} must be from 0 to {layers}, the layers of {target.info.name}")
+    return Models(Flat(target.decoder), Flat(drafter), target.info.vocab_size, tuple(taps))
 
 
 def _place(leaf: Any, mesh: Mesh) -> jax.Array:

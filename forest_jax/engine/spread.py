@@ -74,7 +74,7 @@ class Spread:
 
         return self._map(local, (self._partitions(models), _OWN, _SAME), _OWN)(models, state, schedules)
 
-    @functools.partial(jax.jit, static_argnums=(0, 4), donate_argnums=2)
+    @functools.partial(jax.jit, static_argnums=(0, 4), donate_argnums=2, keep_unused=True)  # so `plan` sees all weights
     def run(self, models: Models, state: State, schedules: Schedule, shape: Shape) -> tuple[State, Emitted]:
         """One round. Every host gets the tokens of all data shards, one shard after another."""
 

@@ -16,9 +16,9 @@ from pallas_kernels.tree_attention import interleave_kv, tree_attention
 
 
 class Attention(nnx.Module):
-    """It gives this device's term of the output."""
+    """It gives this device's term of the output. Unless `fused`, its keys and values can be made without queries."""
 
-    def __init__(self, builder: Builder, name: str, shape: AttentionShape) -> None:
+    def __init__(self, builder: Builder, name: str, shape: AttentionShape, *, fused: bool = True) -> None:
         assert builder.backends.attention is not None
         self.shape, self.heads, self.kv_heads = shape, builder.local(shape.heads), builder.local(shape.kv_heads)
         self.dtype, self.cache_dtype, self.backend = builder.dtype, builder.cache_dtype, builder.backends.attention
@@ -29,7 +29,8 @@ class Attention(nnx.Module):
             Part.whole(f"{name}.{kind}_proj.weight", shape.kv_heads * shape.head_dim, hidden, heads=shape.kv_heads)
             for kind in "kv"
         )
-        self.qkv = Linear(builder, [queries, keys, values, *gate], ("heads", "hidden"), bias=shape.qkv_bias)
+        products = [[queries, keys, values, *gate]] if fused else [[queries], [keys, values]]
+        self.qkv = nnx.List([Linear(builder, parts, ("heads", "hidden"), bias=shape.qkv_bias) for parts in products])
         output = Part.whole(f"{name}.o_proj.weight", hidden, width)
         self.output = Linear(builder, [output], ("hidden", "heads"), bias=shape.output_bias)
         self.query_norm, self.key_norm = (
@@ -44,12 +45,10 @@ class Attention(nnx.Module):
         pages: Shaped[Array, "pages page_size kv_width"],
         buffer: Shaped[Array, "keys kv_width"] | None,
     ) -> tuple[Float[Array, "rows hidden"], Shaped[Array, "keys kv_width"]]:
-        heads = self.qkv(x, rows.live).reshape(x.shape[0], -1, self.shape.head_dim)
+        heads = jnp.concatenate([self._heads(product, x, rows) for product in self.qkv], axis=1)
         queries, keys, values, gate = jnp.split(heads, np.cumsum([self.heads, self.kv_heads, self.kv_heads]), axis=1)
-        if self.query_norm is not None and self.key_norm is not None:
-            queries, keys = self.query_norm(queries), self.key_norm(keys)
-        pending = interleave_kv(rows.rotate(keys).astype(self.dtype), values.astype(self.dtype))
-        pending = lax.bitcast_convert_type(pending, pages.dtype)
+        queries = queries if self.query_norm is None else self.query_norm(queries)
+        pending = self._cache_rows(keys, values, rows)
         if buffer is not None and rows.earlier is not None:
             pending = buffer.at[rows.earlier.places].set(pending, mode="drop")
         queries, layout = rows.rotate(queries).astype(self.dtype), rows.layout.attention
@@ -58,8 +57,24 @@ class Attention(nnx.Module):
             mixed = mixed * jax.nn.sigmoid(gate)
         return self.output(mixed.reshape(x.shape[0], -1), rows.live), pending
 
+    def keys_and_values(self, x: Float[Array, "rows hidden"], rows: Rows) -> Shaped[Array, "rows kv_width"]:
+        """As the cache holds them."""
+        keys, values = jnp.split(self._heads(self.qkv[1], x, rows), 2, axis=1)
+        return self._cache_rows(keys, values, rows)
+
     def empty_cache(self, capacity: Capacity) -> Shaped[Array, "pages page_size kv_width"]:
         return self.empty_buffer(capacity.pages, capacity.page_size)
 
     def empty_buffer(self, *places: int) -> Shaped[Array, "*places kv_width"]:
         return jnp.zeros((*places, 2 * self.kv_heads * self.shape.head_dim), self.cache_dtype)
+
+    def _heads(
+        self, product: Linear, x: Float[Array, "rows hidden"], rows: Rows
+    ) -> Float[Array, "rows heads head_dim"]:
+        return product(x, rows.live).reshape(x.shape[0], -1, self.shape.head_dim)
+
+    def _cache_rows(self, keys: Array, values: Array, rows: Rows) -> Shaped[Array, "rows kv_width"]:
+        keys = rows.rotate(keys if self.key_norm is None else self.key_norm(keys))
+        return lax.bitcast_convert_type(
+            interleave_kv(keys.astype(self.dtype), values.astype(self.dtype)), self.cache_dtype
+        )

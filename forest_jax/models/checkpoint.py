@@ -1,4 +1,4 @@
-"""Reads a checkpoint into a decoder, one shard of one parameter at a time, after checking all its tensors."""
+"""Reads a checkpoint into a model, one shard of one parameter at a time, after checking all its tensors."""
 
 import zlib
 from collections.abc import Callable
@@ -11,26 +11,20 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from forest_jax.errors import InputError
-from forest_jax.forest.shards import WHOLE, Shards
+from forest_jax.forest.shards import WHOLE
 from forest_jax.models.architecture import Architecture
-from forest_jax.models.backends import REFERENCE, Backends
+from forest_jax.models.backends import REFERENCE
 from forest_jax.models.decoder import Decoder
 from forest_jax.models.layers import Builder
-from forest_jax.models.tensors import FLOAT_TYPES, Stored, list_tensors
+from forest_jax.models.tensors import FLOAT_TYPES, INTEGER_TYPES, Stored, list_tensors
 from forest_jax.models.weights import Rows, WeightSpec
 
 _HEAD = "lm_head.weight"
 
 
-def abstract_decoder(
-    architecture: Architecture, dtype: jnp.dtype, backends: Backends, mesh: Mesh, shards: Shards
-) -> Decoder:
-    """A decoder of shapes and shardings alone, for compiling ahead of time for an accelerator."""
-
-    def describe(spec: WeightSpec) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(spec.shape, spec.dtype, sharding=NamedSharding(mesh, spec.partition))
-
-    return Decoder(Builder(describe, architecture, dtype, backends, shards))
+def describe_weights(mesh: Mesh) -> Callable[[WeightSpec], jax.ShapeDtypeStruct]:
+    """A `Builder`'s `fetch` of shapes and shardings alone, for compiling ahead of time for an accelerator."""
+    return lambda spec: jax.ShapeDtypeStruct(spec.shape, spec.dtype, sharding=NamedSharding(mesh, spec.partition))
 
 
 @dataclass(frozen=True)
@@ -46,10 +40,8 @@ class Checkpoint:
         sample = (self.stored[name].read(range(1)).tobytes() for name in names[:: len(names) // 32 | 1])
         return zlib.crc32(b"".join(sample))
 
-    def load(
-        self, dtype: jnp.dtype, backends: Backends, mesh: Mesh, shards: Shards, on_progress: Callable[[int, int], None]
-    ) -> Decoder:
-        """Put the weights on this host's devices, in the form that the back ends want."""
+    def reader(self, mesh: Mesh, on_progress: Callable[[int, int], None]) -> Callable[[WeightSpec], jax.Array]:
+        """A `Builder`'s `fetch` that puts the weights on this host's devices."""
         loaded: set[str] = set()
 
         def read(name: str, rows: Rows, columns: slice) -> np.ndarray:
@@ -61,7 +53,7 @@ class Checkpoint:
             on_progress(len(loaded), len(self.stored))
             return weight
 
-        return Decoder(Builder(fetch, self.architecture, dtype, backends, shards))
+        return fetch
 
 
 def _place(spec: WeightSpec, assemble: Callable[[int], np.ndarray], mesh: Mesh) -> jax.Array:
@@ -87,7 +79,7 @@ def open_checkpoint(folder: Path, architecture: Architecture) -> Checkpoint:
     has_both = architecture.tied_head and _HEAD in stored
     tied = architecture.tied_head and not has_both
     architecture = replace(architecture, tied_head=tied, names=names._replace(prefixes=(prefix,)))
-    _check(folder, stored, _expected_tensors(architecture))
+    check_tensors(folder, stored, expected_tensors(architecture))
     # Like transformers, trust a head that differs from the embedding over the config.
     if has_both and _equal(stored[_HEAD], stored[f"{prefix}.{names.embedding}.weight"]):
         del stored[_HEAD]
@@ -100,23 +92,34 @@ def _equal(first: Stored, second: Stored) -> bool:
     return all(np.array_equal(first.read(rows), second.read(rows)) for rows in chunks)
 
 
-def _expected_tensors(architecture: Architecture) -> dict[str, tuple[int, ...]]:
+def expected_tensors(
+    architecture: Architecture, build: Callable[[Builder], object] = Decoder
+) -> dict[str, tuple[int, ...]]:
+    """The names and shapes that a model reads."""
     expected: dict[str, tuple[int, ...]] = {}
 
     def record(spec: WeightSpec) -> np.ndarray:
         expected.update({part.tensor: part.shape for part in spec.parts})
         return np.zeros(0)
 
-    Decoder(Builder(record, architecture, jnp.dtype("float32"), REFERENCE, WHOLE))
+    build(Builder(record, architecture, jnp.dtype("float32"), REFERENCE, WHOLE))
     return expected
 
 
-def _check(folder: Path, stored: dict[str, Stored], expected: dict[str, tuple[int, ...]]) -> None:
+def check_tensors(
+    folder: Path, stored: dict[str, Stored], expected: dict[str, tuple[int, ...]], integers: tuple[str, ...] = ()
+) -> None:
+    """Refuse a missing or unknown tensor, and one of another shape or type."""
+
     def label(name: str) -> str:
         return name if stored[name].name == name else f"{name} (part of {stored[name].name})"
 
     for name, tensor in stored.items():
-        if tensor.dtype not in FLOAT_TYPES and tensor.scale is None and name in expected:
+        if (
+            tensor.dtype not in (INTEGER_TYPES if name in integers else FLOAT_TYPES)
+            and tensor.scale is None
+            and name in expected
+        ):
             raise InputError(f"{folder}: tensor {name} has the unsupported type {tensor.dtype}")
     problems = [
         f"{problem} tensor {min(names)}" + (f" and {len(names) - 1} more" if len(names) > 1 else "")

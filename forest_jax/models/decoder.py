@@ -5,14 +5,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import lax
 from jaxtyping import Array, Float, Int
 
 from forest_jax.models import architecture as shapes
 from forest_jax.models.attention import Attention
 from forest_jax.models.cache import Cache, Capacity, Layout, Pending
 from forest_jax.models.experts import MoE
-from forest_jax.models.layers import MLP, Builder, Linear, RMSNorm
+from forest_jax.models.layers import MLP, Builder, Linear, RMSNorm, add_up
 from forest_jax.models.recurrent import GatedDeltaNet, Mamba2, Recurrent
 from forest_jax.models.rows import Earlier, Rows
 from forest_jax.models.weights import Part
@@ -52,18 +51,8 @@ class Block(nnx.Module):
                 term, pending = mixer(norm(x), rows, cache, buffer)
             else:
                 term = mixer(norm(x), rows.live)
-            x += self._sum(term)
+            x += add_up(term, self.shards, self.dtype)
         return x, pending
-
-    def _sum(self, term: Float[Array, "rows hidden"]) -> Float[Array, "rows hidden"]:
-        if self.shards.count == 1 or self.dtype != jnp.bfloat16:
-            return self.shards.sum(term)
-
-        def halved(term: Array) -> Array:
-            return self.shards.sum(term.astype(self.dtype)).astype(jnp.float32)
-
-        # Between accelerators the links are the cost, so they carry half the bytes.
-        return lax.platform_dependent(term, cpu=self.shards.sum, default=halved)
 
 
 class Decoder(nnx.Module):
@@ -90,21 +79,33 @@ class Decoder(nnx.Module):
 
         With `earlier`, the rows join those of other forwards in buffers from `empty_pending`, which are returned.
         """
+        streams, pending = self.streams(tokens, layout, cache, earlier)
+        return streams[-1], pending
+
+    def streams(
+        self, tokens: Int[Array, "rows"], layout: Layout, cache: Cache, earlier: tuple[Pending, Earlier] | None = None
+    ) -> tuple[list[Float[Array, "rows hidden"]], Pending]:
+        """The same, with the residual stream at the embedding and after every layer."""
         buffers, places = earlier or ((None,) * len(self.blocks), None)
-        x, rows, pending = self.embedding.lookup(tokens), Rows.of(layout, self.architecture.rope, places), []
+        streams, rows, pending = [self.embedding.lookup(tokens)], Rows.of(layout, self.architecture.rope, places), []
         for block, held, buffer in zip(self.blocks, cache.layers, buffers, strict=True):
-            x, added = block(x, rows, held, buffer)
+            x, added = block(streams[-1], rows, held, buffer)
+            streams.append(x)
             pending.append(added)
-        return x, tuple(pending)
+        return streams, tuple(pending)
+
+    @property
+    def output(self) -> Linear:
+        """The matrix that gives the logits."""
+        return self.embedding if self.head is None else self.head
 
     def logits(
         self, hidden: Float[Array, "rows hidden"], live_rows: Int[Array, ""], vocab_size: int
     ) -> Float[Array, "rows columns"]:
         """This device's columns of the logits. Tokens from `vocab_size` on are padding: left out, or else masked."""
-        head = self.embedding if self.head is None else self.head
         if self.shards.count == 1:
-            return head(self.norm(hidden), live_rows, vocab_size)
-        logits = head(self.norm(hidden), live_rows)
+            return self.output(self.norm(hidden), live_rows, vocab_size)
+        logits = self.output(self.norm(hidden), live_rows)
         return jnp.where(self.shards.columns(logits) < vocab_size, logits, MASKED)
 
     def empty_cache(self, capacity: Capacity) -> Cache:

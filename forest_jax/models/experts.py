@@ -81,10 +81,8 @@ class MoE(nnx.Module):
         self.down = GroupedLinear(builder, [down for _, (down,) in parts], shape.experts, ("hidden", "whole"))
 
         def unsplit(kind: str, outputs: int, inputs: int, *, partial: bool = False) -> Linear:
-            part = Part.whole(f"{name}.{kind}.weight", outputs, inputs)
-            return Linear(
-                builder, [part], ("whole", "whole"), bias=bool(shape.shared and shape.shared.bias), partial=partial
-            )
+            bias = bool(shape.shared and shape.shared.bias)
+            return Linear.whole(builder, f"{name}.{kind}", outputs, inputs, bias=bias, partial=partial)
 
         shared_name = f"{name}.shared_experts" if shape.sigmoid else f"{name}.shared_expert"
         self.shared = MLP(builder, shared_name, shape.shared) if shape.shared else None

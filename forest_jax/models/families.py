@@ -1,6 +1,7 @@
 """Reads each family's `config.json`. Defaults are those of transformers."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from forest_jax.errors import InputError
@@ -49,17 +50,26 @@ _NEMOTRON_LAYERS |= {"linear_attention": "mamba", "full_attention": "attention"}
 
 def parse_architecture(config: dict[str, Any], name: str) -> Architecture:
     """Refuses by name whatever would make our logits differ from those of transformers."""
+    with explain_faults(name):
+        return _parse(Options.flatten(config))
+
+
+@contextlib.contextmanager
+def explain_faults(name: str) -> Iterator[None]:
+    """Turn what goes wrong while reading a model's config into an error that names the model."""
     try:
-        return _parse(_Config.flatten(config))
+        yield
     except KeyError as error:
         raise InputError(f"{name}: config.json lacks {error}") from None
     except (TypeError, ValueError, AttributeError) as error:
         raise InputError(f"{name}: config.json: {error}") from None
 
 
-class _Config(dict[str, Any]):
+class Options(dict[str, Any]):
+    """The keys of a `config.json`, with checked sizes."""
+
     @classmethod
-    def flatten(cls, config: dict[str, Any]) -> "_Config":
+    def flatten(cls, config: dict[str, Any]) -> "Options":
         """The text model's settings. A null counts as absent, except that only an absent window has a default."""
         outer, text = (
             {key: value for key, value in part.items() if value is not None}
@@ -92,7 +102,7 @@ class _Config(dict[str, Any]):
         return alias if alias in self else key
 
 
-def _parse(config: _Config) -> Architecture:
+def _parse(config: Options) -> Architecture:
     family = config.family
     if family not in _FAMILIES:
         raise InputError(f"unsupported model_type {config['model_type']!r}; supported: {', '.join(_FAMILIES)}")
@@ -122,7 +132,7 @@ def _parse(config: _Config) -> Architecture:
     )
 
 
-def _transformer_layers(config: _Config) -> tuple[tuple[Sublayer, ...], ...]:
+def _transformer_layers(config: Options) -> tuple[tuple[Sublayer, ...], ...]:
     """Attention or Gated DeltaNet, then an MLP or experts."""
     count, family = config.size("num_hidden_layers"), config.family
     window = config.size("sliding_window") if config.get("use_sliding_window") and "sliding_window" in config else None
@@ -150,7 +160,7 @@ def _transformer_layers(config: _Config) -> tuple[tuple[Sublayer, ...], ...]:
     )
 
 
-def _attention(config: _Config, window: int | None) -> AttentionShape:
+def _attention(config: Options, window: int | None) -> AttentionShape:
     family = config.family
     heads, kv_heads = config.sizes("num_attention_heads", "num_key_value_heads", config.size("num_attention_heads"))
     bias = family not in ("qwen2", "nemotron_h") and bool(config.get("attention_bias"))
@@ -166,13 +176,13 @@ def _attention(config: _Config, window: int | None) -> AttentionShape:
     )
 
 
-def _head_dim(config: _Config) -> int:
+def _head_dim(config: Options) -> int:
     defaults = {"qwen3": 128, "nemotron_h": config.get("attention_head_dim", 128)} | dict.fromkeys(_DELTA_FAMILIES, 256)
     even_share = config.size("hidden_size") // config.size("num_attention_heads")
     return config.size("head_dim", defaults.get(config.family, even_share))
 
 
-def _delta(config: _Config) -> DeltaShape:
+def _delta(config: Options) -> DeltaShape:
     return DeltaShape(
         *config.sizes("linear_num_value_heads", "linear_num_key_heads"),
         key_dim=config.size("linear_key_head_dim"),
@@ -182,7 +192,7 @@ def _delta(config: _Config) -> DeltaShape:
     )
 
 
-def _mlp(config: _Config, layer: int) -> MLPShape | MoEShape:
+def _mlp(config: Options, layer: int) -> MLPShape | MoEShape:
     family, key = config.family, config.either("num_experts", "num_local_experts")
     sparse = family == "qwen3_5_moe" or (
         family in ("qwen3_moe", "qwen3_next")
@@ -201,13 +211,13 @@ def _mlp(config: _Config, layer: int) -> MLPShape | MoEShape:
     )
 
 
-def _chosen(config: _Config, available: int) -> int:
+def _chosen(config: Options, available: int) -> int:
     if (chosen := config.size("num_experts_per_tok")) > available:
         raise InputError(f"num_experts_per_tok {chosen} is more than the {available} experts to choose from")
     return chosen
 
 
-def _nemotron_layers(config: _Config) -> tuple[tuple[Sublayer, ...], ...]:
+def _nemotron_layers(config: Options) -> tuple[tuple[Sublayer, ...], ...]:
     """One mixer each."""
     bias = bool(config.get("mlp_bias"))
     mixers: dict[str, Callable[[], MixerShape]] = {
@@ -223,7 +233,7 @@ def _nemotron_layers(config: _Config) -> tuple[tuple[Sublayer, ...], ...]:
     return tuple((Sublayer("norm", "mixer", mixers[kind]()),) for kind in kinds)
 
 
-def _mamba(config: _Config) -> MambaShape:
+def _mamba(config: Options) -> MambaShape:
     limits = config.get(config.either("time_step_limit", "mamba_dt_limit"), (0, "inf"))
     # transformers writes an infinity as {"__float__": "Infinity"}.
     low, high = (float(limit["__float__"] if isinstance(limit, dict) else limit) for limit in limits)
@@ -238,7 +248,7 @@ def _mamba(config: _Config) -> MambaShape:
     )
 
 
-def _nemotron_experts(config: _Config, bias: bool) -> MoEShape:
+def _nemotron_experts(config: Options, bias: bool) -> MoEShape:
     experts, groups = config.sizes("n_routed_experts", "n_group", 1)
     chosen_groups = min(config.size("topk_group", 1), groups)
     return MoEShape(
@@ -252,7 +262,7 @@ def _nemotron_experts(config: _Config, bias: bool) -> MoEShape:
     )
 
 
-def _rope(config: _Config) -> Rope:
+def _rope(config: Options) -> Rope:
     options = config.get("rope_scaling") or config.get("rope_parameters") or {}
     theta = float(options.get("rope_theta", config.get("rope_theta", 10000)))
     kind = options.get("rope_type", options.get("type", "default"))

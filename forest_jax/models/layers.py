@@ -75,6 +75,11 @@ class Linear(nnx.Module):
         self.weight = nnx.Param(builder.fetch(spec))
         self.bias = builder.parameter([bias_of(part) for part in parts], axes[0]) if bias else None
 
+    @classmethod
+    def whole(cls, builder: Builder, name: str, outputs: int, inputs: int, **options: Any) -> "Linear":
+        """A small matrix that every device holds in full."""
+        return cls(builder, [Part.whole(f"{name}.weight", outputs, inputs)], ("whole", "whole"), **options)
+
     def __call__(
         self, x: Float[Array, "rows inputs"], live_rows: Int[Array, ""], outputs: int | None = None
     ) -> Float[Array, "rows outputs"]:
@@ -94,6 +99,18 @@ class Linear(nnx.Module):
         shard, index = jnp.divmod(jnp.clip(index, 0, self.outputs * self.shards.count - 1), self.outputs)
         rows = native.weight_rows(weight, index, self.dtype)[:, : self.inputs] if self.packed else weight[index]
         return self.shards.sum(jnp.where(shard[:, None] == self.shards.index, rows.astype(jnp.float32), 0))
+
+
+def add_up(term: Float[Array, "rows hidden"], shards: Shards, dtype: jnp.dtype) -> Float[Array, "rows hidden"]:
+    """A sublayer's output, from each device's term of it."""
+    if shards.count == 1 or dtype != jnp.bfloat16:
+        return shards.sum(term)
+
+    def halved(term: Array) -> Array:
+        return shards.sum(term.astype(dtype)).astype(jnp.float32)
+
+    # Between accelerators the links are the cost, so they carry half the bytes.
+    return lax.platform_dependent(term, cpu=shards.sum, default=halved)
 
 
 def bias_of(part: Part) -> Part:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,14 +15,16 @@ from forest_jax.forest.shards import TENSOR, Shards
 from forest_jax.models import hosts
 from forest_jax.models.architecture import Architecture
 from forest_jax.models.backends import Needs, check_forced, select_backends
-from forest_jax.models.checkpoint import Checkpoint, abstract_decoder, open_checkpoint
+from forest_jax.models.checkpoint import Checkpoint, describe_weights, open_checkpoint
 from forest_jax.models.decoder import Decoder
 from forest_jax.models.families import parse_architecture
 from forest_jax.models.hub import locate, read_json
+from forest_jax.models.layers import Builder
 from forest_jax.models.sharding import indivisible
 from forest_jax.models.tokenizer import Tokenizer
 from pallas_kernels.tree_attention.api import preferred_backend
 
+Module = TypeVar("Module")
 DType = Literal["auto", "bfloat16", "float16", "float32"]
 
 # Told a task's description, how much of it is done, and its size.
@@ -78,12 +80,12 @@ class Loader:
         """One of this host's devices, which stands for all."""
         return self.mesh.devices.flat[0] if self.abstract else self.mesh.local_devices[0]
 
-    def needs(self, info: ModelInfo, dtype: DType) -> Needs:
+    def needs(self, architecture: Architecture, dtype: DType) -> Needs:
         """How a model would run: split over the `tensor` axis, or whole on every device if that does not divide it.
 
         Refuses a kernel that was asked for by name and cannot run it.
         """
-        architecture, tensor = info.architecture, self.mesh.shape[TENSOR]
+        tensor = self.mesh.shape[TENSOR]
         resolved = jnp.dtype(self._automatic_dtype(architecture) if dtype == "auto" else dtype)
         needs = Needs(architecture, resolved, self.page_size, 1 if indivisible(architecture, tensor) else tensor)
         check_forced(needs, self.device, self.kernels)
@@ -91,20 +93,30 @@ class Loader:
 
     def load(self, info: ModelInfo, dtype: DType) -> Model:
         """Put a model on the devices. Whatever can be refused is refused before the slow steps."""
-        needs = self.needs(info, dtype)
-        resolved, shards = needs.dtype, Shards(needs.shards)
-        if self.abstract:
+        needs, checkpoint = self.needs(info.architecture, dtype), None if self.abstract else info.open_weights()
+        return Model(info, self.build(info.name, needs, checkpoint, Decoder, info.vocab_size), self.mesh)
+
+    def build(
+        self,
+        name: str,
+        needs: Needs,
+        checkpoint: Checkpoint | None,
+        make: Callable[[Builder], Module],
+        identity: object,
+    ) -> Module:
+        """Pick the kernels and `make` a module on them. All hosts must have the same weights and `identity`."""
+        shards = Shards(needs.shards)
+        if checkpoint is None:
             backends = select_backends(needs, self.device, self.kernels, trial=False)
-            return Model(info, abstract_decoder(info.architecture, resolved, backends, self.mesh, shards), self.mesh)
-        checkpoint = info.open_weights()
+            return make(Builder(describe_weights(self.mesh), needs.architecture, needs.dtype, backends, shards))
         self.progress("Preparing kernels", 0, 1)
         backends = select_backends(needs, self.device, self.kernels)
         self.progress("Preparing kernels", 1, 1)
         if self.mesh.is_multi_process:
-            identity = (checkpoint.architecture, checkpoint.fingerprint(), info.vocab_size, resolved, backends)
+            identity = (identity, checkpoint.architecture, checkpoint.fingerprint(), needs.dtype, backends)
             hosts.require_same(self.mesh, "weights, dtype or kernels", identity)
-        report = functools.partial(self.progress, f"Loading {info.name}")
-        return Model(info, checkpoint.load(resolved, backends, self.mesh, shards, report), self.mesh)
+        fetch = checkpoint.reader(self.mesh, functools.partial(self.progress, f"Loading {name}"))
+        return make(Builder(fetch, checkpoint.architecture, needs.dtype, backends, shards))
 
     def _automatic_dtype(self, architecture: Architecture) -> str:
         """The checkpoint's own dtype, unless the device lacks it."""

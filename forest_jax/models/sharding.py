@@ -14,6 +14,7 @@ LOGICAL_AXES: dict[str, str | tuple[str, ...] | None] = {
     "heads": TENSOR,  # where key heads are fewer than the devices, each device gets a copy of the one that it needs
     "mlp": TENSOR,
     "experts": TENSOR,
+    "features": TENSOR,  # what a drafter makes of the target's hidden states
     "device": (DATA, TENSOR),  # state: each device has its data shard's slots and pages, for its own heads
 }
 

@@ -16,6 +16,7 @@ from forest_jax.models.hub import UNUSED_TENSORS, weight_files
 from forest_jax.models.weights import Rows
 
 FLOAT_TYPES = {"BF16": jnp.bfloat16, "F16": np.float16, "F32": np.float32, "F64": np.float64}
+INTEGER_TYPES = {"I32": np.int32, "I64": np.int64}
 _FP8 = "F8_E4M3"
 _SCALE = "_scale_inv"
 _STACKED = re.compile(r"(.*\.experts)\.(gate_up|up|down)_proj")
@@ -47,7 +48,7 @@ class Stored:
 
     @property
     def _numpy_dtype(self) -> np.dtype:
-        return np.dtype(jnp.float8_e4m3fn if self.dtype == _FP8 else FLOAT_TYPES[self.dtype])
+        return np.dtype(jnp.float8_e4m3fn if self.dtype == _FP8 else {**FLOAT_TYPES, **INTEGER_TYPES}[self.dtype])
 
     def read(self, rows: Rows, columns: slice = slice(None)) -> np.ndarray:
         """Its values. The file is mapped only while they are in use, so it never counts as a copy of the model."""

@@ -3,10 +3,13 @@
 import json
 import shutil
 
+import jax
 import numpy as np
 import pytest
 
-from forest_jax import Engine, SamplingParams, load_model
+from forest_jax import Capacity, Engine, SamplingParams, load_model
+from forest_jax.forest.packing import pack_known
+from forest_jax.models.cache import Layout
 from forest_jax.models.chat_template import render_chat
 from forest_jax.models.model import inspect_model
 from tests.models.oracle import FAMILIES, TOKENS, greedy, our_logits, save, their_logits, torch, transformers
@@ -87,3 +90,15 @@ def test_chat_templates_render_as_in_transformers(tiny, tmp_path):
     )
     ours = inspect_model(str(tmp_path)).tokenizer.encode_chat(messages, {"enable_thinking": False})
     assert ours == theirs.apply_chat_template(messages, return_dict=False, **options)
+
+
+def test_taps_are_the_hidden_states_of_transformers(tmp_path):
+    """All but its last, which it has passed through the final norm."""
+    oracle, zero = save("qwen3.5", tmp_path), jax.numpy.zeros(1, np.int32)
+    expected = oracle(torch.tensor(TOKENS)[None], output_hidden_states=True).hidden_states[:-1]
+    decoder, layout = (
+        load_model(tmp_path).decoder,
+        Layout.of(pack_known(TOKENS[None], zero, zero + 40, 40), zero[None], zero, zero),
+    )
+    streams, _ = decoder.streams(TOKENS, layout, decoder.empty_cache(Capacity(1, 64, 1, 64)))
+    np.testing.assert_allclose(streams[:-1], torch.cat(expected).detach(), atol=1e-4)

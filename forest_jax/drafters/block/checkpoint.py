@@ -1,0 +1,51 @@
+"""Finds, checks and loads a block drafter's checkpoint."""
+
+import functools
+from dataclasses import dataclass, replace
+
+from forest_jax.drafters.block.config import BlockShape, check_target, parse_block
+from forest_jax.drafters.block.model import BlockModel
+from forest_jax.errors import InputError
+from forest_jax.forest.shards import TENSOR, WHOLE, Shards
+from forest_jax.models.checkpoint import Checkpoint, check_tensors, expected_tensors
+from forest_jax.models.hub import locate, read_json
+from forest_jax.models.model import DType, Loader, ModelInfo
+from forest_jax.models.tensors import list_tensors
+
+
+@dataclass(frozen=True)
+class BlockSource:
+    """A hub id or a folder whose config suits the target."""
+
+    name: str
+    shape: BlockShape
+
+    @classmethod
+    def inspect(cls, name: str, target: ModelInfo) -> "BlockSource":
+        """Reads no weight."""
+        config = read_json(locate(name, weights=False) / "config.json")
+        shape = parse_block(config, name, len(target.architecture.layers))
+        check_target(shape, name, target.architecture, target.name)
+        return cls(name, shape)
+
+    def open_weights(self) -> tuple[BlockShape, Checkpoint]:
+        """Check the tensors' names and shapes. Only they tell for certain whether it borrows the target's tables."""
+        folder, shape = locate(self.name, weights=True), self.shape
+        if (folder / "mask_embedding.pt").exists():
+            raise InputError(f"{folder} has a mask_embedding.pt, which is not read; the mask must be a token")
+        # The published codebooks have no ".weight", but those saved from the reference class do.
+        stored = list_tensors(folder, shape.body.fp8_block)
+        stored = {name.replace("_codebook.weight", "_codebook"): tensor for name, tensor in stored.items()}
+        stored.pop("t2d", None)  # the inverse of d2t
+        reduced = shape.draft_vocab_size < shape.body.vocab_size
+        shape = replace(shape, own_tables=("embed_tokens.weight" in stored, reduced or "lm_head.weight" in stored))
+        build = functools.partial(BlockModel, shape=shape, vocabulary=WHOLE)
+        check_tensors(folder, stored, expected_tensors(shape.body, build), integers=("d2t",))
+        return shape, Checkpoint(shape.body, stored)
+
+    def load(self, dtype: DType, loader: Loader) -> BlockModel:
+        """Put it on the loader's devices."""
+        needs = loader.needs(self.shape.body, dtype)
+        shape, checkpoint = (self.shape, None) if loader.abstract else self.open_weights()
+        build = functools.partial(BlockModel, shape=shape, vocabulary=Shards(loader.mesh.shape[TENSOR]))
+        return loader.build(self.name, needs, checkpoint, build, shape)

@@ -1,0 +1,304 @@
+"""Reads a block drafter's `config.json`, in the layouts of z-lab, SpecForge, DeepSpec, speculators and TreeFlash."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from forest_jax.errors import InputError
+from forest_jax.models.architecture import Architecture, AttentionShape
+from forest_jax.models.families import Options, explain_faults, parse_architecture
+
+
+class SelectorShape(NamedTuple):
+    """DFlash2's head, which was trained on each position's `top_k` tokens."""
+
+    rank: int
+    top_k: int
+
+
+class MarkovShape(NamedTuple):
+    """DSpark's head: `vanilla`, `gated` or `rnn`."""
+
+    rank: int
+    kind: str
+
+
+class DominoShape(NamedTuple):
+    """Domino's head, which leaves the first `uncorrected` drafts alone."""
+
+    state_size: int
+    rank: int
+    uncorrected: int
+
+
+class TreeFlashShape(NamedTuple):
+    """TreeFlash's head."""
+
+    size: int
+
+
+HeadShape = SelectorShape | MarkovShape | DominoShape | TreeFlashShape | None
+
+
+@dataclass(frozen=True)
+class BlockShape:
+    """Everything static about a block drafter.
+
+    Attributes:
+        body: its layers, which are Qwen3's.
+        causal: for each layer, whether a row of the block sees only those before it.
+        rows: of the block: the anchor, then masks.
+        shifted: whether row j predicts the token after it. If not, it predicts its own, and row 0 nothing.
+        mask_token: fills the block.
+        taps: the target's residual streams that it reads. 0 is the embedding, and i follows i layers.
+        target_layers: of the target that it was made for, if the file says.
+        convolution: DFlash2's taps and channels in a group.
+        head: what makes a draft depend on its parent.
+        confidence_inputs: the width that DSpark's confidence head reads, if there is one.
+        draft_vocab_size: the tokens that it can propose.
+        own_tables: whether it has an embedding and an output head, in place of the target's.
+        embedding_scale: multiplies the block's embeddings.
+        logit_scale: multiplies the backbone's logits.
+        logit_cap: then bounds them softly.
+        prefix: of the backbone's tensors.
+    """
+
+    body: Architecture
+    causal: tuple[bool, ...]
+    rows: int
+    shifted: bool
+    mask_token: int
+    taps: tuple[int, ...]
+    target_layers: int | None
+    convolution: tuple[int, int] | None
+    head: HeadShape
+    confidence_inputs: int | None
+    draft_vocab_size: int
+    own_tables: tuple[bool, bool]
+    embedding_scale: float
+    logit_scale: float
+    logit_cap: float | None
+    prefix: str
+
+    @property
+    def depth(self) -> int:
+        """The tokens that one pass drafts."""
+        return self.rows - (not self.shifted)
+
+
+_BODY_KEYS = [
+    "attention_bias",
+    "dtype",
+    "head_dim",
+    "hidden_act",
+    "hidden_size",
+    "intermediate_size",
+    "layer_types",
+    "max_position_embeddings",
+    "mlp_bias",
+    "num_attention_heads",
+    "num_hidden_layers",
+    "num_key_value_heads",
+    "partial_rotary_factor",
+    "quantization_config",
+    "rms_norm_eps",
+    "rope_parameters",
+    "rope_scaling",
+    "rope_theta",
+    "sliding_window",
+    "torch_dtype",
+    "vocab_size",
+]
+_DRAFTER_KEYS = [
+    "ar_approximation",
+    "architectures",
+    "attention_mode",
+    "aux_hidden_state_layer_ids",
+    "block_size",
+    "causal",
+    "confidence_head_alpha",
+    "confidence_head_with_markov",
+    "conv_group_size",
+    "conv_kernel_size",
+    "draft_vocab_size",
+    "emb_dim",
+    "enable_confidence_head",
+    "final_logit_softcapping",
+    "gru_hidden_dim",
+    "input_embedding_scale",
+    "is_causal",
+    "markov_head_type",
+    "markov_rank",
+    "mask_token_id",
+    "model_type",
+    "num_target_layers",
+    "output_multiplier",
+    "projector_type",
+    "pure_draft_prefix_len",
+    "sample_from_anchor",
+    "selector_rank",
+    "selector_top_k",
+    "shift_label",
+    "sliding_window_non_causal",
+    "speculators_model_type",
+    "swa_window_size",
+    "target_hidden_size",
+    "target_layer_ids",
+    "use_swa",
+]
+# Those that only training, generation or transformers itself reads.
+_INERT_KEYS = [
+    "attention_dropout",
+    "auto_map",
+    "bos_token_id",
+    "candidate_tokens",
+    "eos_token_id",
+    "initializer_range",
+    "loss_decay_gamma",
+    "max_anchors",
+    "max_window_layers",
+    "num_anchors",
+    "pad_token_id",
+    "pretraining_tp",
+    "speculators_config",
+    "speculators_version",
+    "tie_word_embeddings",
+    "transformers_version",
+    "use_cache",
+    "use_sliding_window",
+]
+_SECTIONS = ("transformer_layer_config", "dflash_config", "treeflash_config")
+_CLASSES = ("DFlash", "DSpark", "Domino", "TreeFlash")
+
+
+def parse_block(config: dict[str, Any], name: str, target_layers: int) -> BlockShape:
+    """Refuses what it does not know, since a misread option costs acceptance without any other sign."""
+    with explain_faults(name):
+        merged = {key: value for key, value in config.items() if key not in _SECTIONS}
+        for section in _SECTIONS:
+            merged |= {k: v for k, v in (config.get(section) or {}).items() if v is not None and k != "architectures"}
+        options = Options({key: value for key, value in merged.items() if value is not None})
+        classes = " ".join(config.get("architectures") or ())
+        if not (
+            any(word in classes for word in _CLASSES) or config.keys() & {"dflash_config", "speculators_model_type"}
+        ):
+            raise InputError(f"architectures {config.get('architectures')} is no block drafter; try drafter.kind=lm")
+        known = {*_BODY_KEYS, *_DRAFTER_KEYS, *_INERT_KEYS}
+        if unknown := [key for key, value in options.items() if key not in known and key[:1] != "_" and value]:
+            raise InputError(f"unknown option {min(unknown)}={options[min(unknown)]!r}")
+        treeflash = "TreeFlash" in classes or "treeflash_config" in config
+        body_config = _body_config(options)
+    body = parse_architecture(body_config, name)
+    with explain_faults(name):
+        return _parse(options, body, classes, treeflash, target_layers)
+
+
+def check_target(shape: BlockShape, name: str, target: Architecture, target_name: str) -> None:
+    """Refuse a drafter that was made for a target of other sizes. One for other weights of the same cannot be told."""
+    layers = len(target.layers)
+    for key, ours, theirs in (
+        ("hidden_size", shape.body.hidden_size, target.hidden_size),
+        ("vocab_size", shape.body.vocab_size, target.vocab_size),
+        ("num_target_layers", shape.target_layers or layers, layers),
+    ):
+        if ours != theirs:
+            raise InputError(
+                f"drafter {name} is for another target: its {key} is {ours}, but {target_name} has {theirs}"
+            )
+    if not all(0 <= tap <= layers for tap in shape.taps):
+        raise InputError(f"drafter {name} is for another target: it taps layers that {target_name} ({layers}) lacks")
+
+
+def _body_config(options: Options) -> dict[str, Any]:
+    for key, allowed in {
+        "model_type": ("qwen3", "llama"),
+        "attention_mode": ("gqa", "mha"),
+        "speculators_model_type": ("dflash", "dflash2", "dspark"),
+        "projector_type": ("domino", "dspark"),
+        "ar_approximation": ("swiglu",),
+        "markov_head_type": ("vanilla", "gated", "rnn"),
+        "mlp_bias": (False,),
+        "target_hidden_size": (options["hidden_size"],),
+    }.items():
+        if key in options and options[key] not in allowed:
+            raise InputError(f"unsupported option {key}={options[key]!r}")
+    body = {key: options[key] for key in _BODY_KEYS if key in options}
+    if options.get("model_type") == "llama":
+        body.setdefault("head_dim", options.size("hidden_size") // options.size("num_attention_heads"))
+    layers = options.size("num_hidden_layers")
+    kinds = options.get("layer_types") or ["full_attention"] * layers
+    if options.get("use_swa") and "sliding_attention" not in kinds:
+        kinds = ["sliding_attention"] * layers
+    window = options.get("swa_window_size", options.get("sliding_window"))
+    return body | {"model_type": "qwen3", "layer_types": kinds, "use_sliding_window": True, "sliding_window": window}
+
+
+def _parse(options: Options, body: Architecture, classes: str, treeflash: bool, target_layers: int) -> BlockShape:
+    family = options.get("speculators_model_type") or options.get("projector_type")
+    from_speculators, from_deepspec = "speculators_model_type" in options, "Qwen3DSparkModel" in classes
+    is_dspark = family == "dspark" or "DSpark" in classes
+    if from_speculators and is_dspark and "sample_from_anchor" not in options:
+        raise InputError("it lacks sample_from_anchor, whose default differs between programs; add true or false")
+    head = _head(options, "domino" if "Domino" in classes else family, is_dspark)
+
+    sliding_causal = not options.get("sliding_window_non_causal", from_speculators and family == "dflash2")
+    windows = [layer[0].shape.window for layer in body.layers if isinstance(layer[0].shape, AttentionShape)]
+    causal = [options.get("is_causal", options.get("causal", sliding_causal and window)) for window in windows]
+
+    convolution = None
+    if isinstance(head, SelectorShape) or "conv_kernel_size" in options:
+        convolution = options.size("conv_kernel_size", 2), options.sizes("hidden_size", "conv_group_size", 16)[1]
+    confidence_inputs = None
+    if options.get("enable_confidence_head", options.get("confidence_head_alpha", from_speculators and is_dspark)):
+        with_markov = options.get("confidence_head_with_markov", from_speculators) and isinstance(head, MarkovShape)
+        confidence_inputs = body.hidden_size + (options.size("markov_rank", 256) if with_markov else 0)
+
+    mask_token, draft_vocab_size = (
+        options.size("mask_token_id", least=0),
+        options.size("draft_vocab_size", body.vocab_size),
+    )
+    for key, value in (("mask_token_id", mask_token + 1), ("draft_vocab_size", draft_vocab_size)):
+        if value > body.vocab_size:
+            raise InputError(f"{key} {options[key]} is beyond vocab_size {body.vocab_size}")
+    if draft_vocab_size < body.vocab_size and isinstance(head, SelectorShape):
+        raise InputError("a DFlash2 drafter cannot have a smaller draft_vocab_size")
+    shifted = bool(options.get("sample_from_anchor", options.get("shift_label", is_dspark)))
+    return BlockShape(
+        body=body,
+        causal=tuple(map(bool, causal)),
+        rows=options.size("block_size", 8 if from_speculators else 16, least=1 if shifted else 2),
+        shifted=shifted,
+        mask_token=mask_token,
+        taps=_taps(options, len(body.layers), target_layers),
+        target_layers=options.size("num_target_layers") if "num_target_layers" in options else None,
+        convolution=convolution,
+        head=head,
+        confidence_inputs=confidence_inputs,
+        draft_vocab_size=draft_vocab_size,
+        own_tables=(from_deepspec, from_deepspec or draft_vocab_size < body.vocab_size),
+        embedding_scale=float(options.get("input_embedding_scale", 1)),
+        logit_scale=float(options.get("output_multiplier", 1)),
+        logit_cap=max(float(options.get("final_logit_softcapping", 0)), 0) or None,
+        prefix="model." if treeflash else "",
+    )
+
+
+def _head(options: Options, family: str | None, is_dspark: bool) -> HeadShape:
+    if family == "domino":
+        uncorrected = options.size("pure_draft_prefix_len", 0, least=0)
+        return DominoShape(options.size("gru_hidden_dim"), options.size("emb_dim"), uncorrected)
+    if family == "dflash2" or "selector_rank" in options:
+        return SelectorShape(options.size("selector_rank", 256), options.size("selector_top_k", 16))
+    default_rank = 256 if is_dspark and "speculators_model_type" in options else 0
+    if rank := options.size("markov_rank", default_rank, least=0):
+        return MarkovShape(rank, options.get("markov_head_type", "vanilla"))
+    return TreeFlashShape(options.size("intermediate_size")) if "ar_approximation" in options else None
+
+
+def _taps(options: Options, layers: int, target_layers: int) -> tuple[int, ...]:
+    """One key counts residual streams, and the other the layers that they leave."""
+    key = options.either("target_layer_ids", "aux_hidden_state_layer_ids")
+    spread = [round(1 + i * (target_layers - 4) / (layers - 1)) for i in range(layers)] if layers > 1 else None
+    ids = options.get(key, spread or [target_layers // 2])
+    if not isinstance(ids, list) or not ids or not all(type(index) is int for index in ids):
+        raise InputError(f"{key} must be a list of integers, not {ids!r}")
+    return tuple(index + (key == "target_layer_ids") for index in ids)

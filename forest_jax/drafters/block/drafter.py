@@ -1,0 +1,195 @@
+"""Grows a pool from one pass of a block drafter."""
+
+import functools
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from forest_jax.drafters.beam import Beam, Edges, Frontier, search
+from forest_jax.drafters.block.heads import Head, Parents
+from forest_jax.drafters.block.model import BlockModel
+from forest_jax.drafters.protocol import Drafter, Verified
+from forest_jax.forest.acceptance import Accepted
+from forest_jax.forest.batch import Batch
+from forest_jax.forest.growth import Pool
+from forest_jax.forest.packing import Forest
+from forest_jax.forest.sampling import select
+from forest_jax.forest.shards import WHOLE
+from forest_jax.models.cache import Cache, Capacity, Layout
+from forest_jax.models.layers import Linear
+from pallas_kernels.tree_attention.layout import MASKED
+
+_REDUCED_SHORTLIST = 128  # of a reduced vocabulary's columns, those that meet the request's settings and noise
+
+
+class Scoring(NamedTuple):
+    """How edges are scored. The fields are the config's keys."""
+
+    head: bool
+    shortlist: int
+    parents: int
+    confidence: bool
+
+
+class Positions(NamedTuple):
+    """What one pass says about each position of each request. `logits` has the `columns` only, if they are listed."""
+
+    request: Int[Array, "*positions"]
+    depth: Int[Array, "*positions"]
+    normed: Float[Array, "*positions hidden"]
+    features: Float[Array, "*positions features"]
+    logits: Float[Array, "*positions columns"]
+    columns: Int[Array, "*positions shortlist"] | None
+    best: Int[Array, "*positions parents"]  # the likeliest tokens
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class BlockDrafter(Drafter):
+    """It learns each committed token from the target's own pass, so it never lags."""
+
+    model: BlockModel
+    embedding: Linear
+    output: Linear
+    beam: Beam = field(metadata={"static": True})
+    scoring: Scoring = field(metadata={"static": True})
+    vocab_size: int = field(metadata={"static": True})
+
+    @property
+    def max_depth(self) -> int:
+        return self.beam.depth
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        return self.model.shape.taps
+
+    def init_state(self, capacity: Capacity) -> Cache:
+        return self.model.backbone.empty_cache(capacity)
+
+    def observe(self, state: Cache, batch: Batch, forest: Forest, verified: Verified, accepted: Accepted) -> Cache:
+        assert verified.taps is not None
+        layout = Layout.of(forest, batch.page_table, batch.slot, batch.cached)
+        return state.commit(self.model.backbone.context(verified.taps, layout), layout, accepted.keep)
+
+    def draft(self, state: Cache, batch: Batch) -> tuple[Pool, Cache]:
+        positions = self.positions(state, batch)
+        in_one_batch = self._head is None or self.scoring.parents
+        return (self._search_table if in_one_batch else self._search_levels)(positions, batch), state
+
+    def positions(self, cache: Cache, batch: Batch) -> Positions:
+        """The one pass. Each field's leading axes are requests and depths."""
+        shape, requests, depth = self.model.shape, batch.length.shape[0], self.beam.depth
+        tokens = jnp.where(jnp.arange(shape.rows) == 0, batch.anchor_token[:, None], shape.mask_token)
+        hidden = self.model.backbone(self.embedding.lookup(tokens.ravel()), cache, batch.page_table, batch.length - 1)
+        first = 0 if shape.shifted else 1
+        hidden = hidden.reshape(requests, shape.rows, -1)[:, first : first + depth].reshape(requests * depth, -1)
+        normed = self.model.backbone.norm(hidden)
+        logits = self.output(normed, depth * (batch.length > 0).sum()) * shape.logit_scale
+        logits = self._mask(logits if shape.logit_cap is None else shape.logit_cap * jnp.tanh(logits / shape.logit_cap))
+        values, columns = self.output.shards.top_k(logits, max(self.scoring.shortlist, self.scoring.parents, 1))
+        best, listed = self.model.token_of(columns[:, : max(self.scoring.parents, 1)]), self.scoring.shortlist
+        features = normed if self._head is None else self._head.features(hidden, normed)
+        request, level = jnp.divmod(jnp.arange(requests * depth), depth)
+        positions = Positions(request, level, normed, features, logits, None, best)
+        if listed:
+            positions = positions._replace(logits=values[:, :listed], columns=columns[:, :listed])
+        return jax.tree.map(lambda array: array.reshape(requests, depth, *array.shape[1:]), positions)
+
+    def logits(
+        self, at: Positions, parent: Int[Array, "positions nodes"], state: Float[Array, "positions nodes state"]
+    ) -> tuple[Float[Array, "positions nodes columns"], Float[Array, "positions nodes state"]]:
+        """The scores of each parent's children, and the state that they inherit."""
+        (count, nodes), head = parent.shape, self._head
+        if head is None:
+            return jnp.repeat(at.logits[:, None], nodes, axis=1), state
+        features, depth = (jnp.repeat(array, nodes, axis=0) for array in (at.features, at.depth))
+        parents = Parents(features, parent.ravel(), state.reshape(count * nodes, head.state_size), depth)
+        code, inherited = head(parents, self.embedding.lookup)
+        table, base = head.table, at.logits[:, None]
+        if table is None:
+            table, code, base = self.output, self.model.backbone.norm(code), jnp.where(base > MASKED, 0, base)
+        if at.columns is None:
+            scores = table(code, jnp.int32(count * nodes)).reshape(count, nodes, -1)
+        else:
+            rows = table.lookup(at.columns.ravel()).reshape(*at.columns.shape, -1)
+            scores = jnp.einsum("pnr,pcr->pnc", code.reshape(count, nodes, -1), rows)
+        return base + scores, inherited.reshape(state.shape)
+
+    @property
+    def _head(self) -> Head | None:
+        return self.model.head if self.scoring.head else None
+
+    def _mask(self, logits: Float[Array, "rows columns"]) -> Float[Array, "rows columns"]:
+        """Leave out the padding of the vocabulary."""
+        column = self.output.shards.columns(logits)
+        is_token = (column < self.model.shape.draft_vocab_size) & (self.model.token_of(column) < self.vocab_size)
+        return jnp.where(is_token, logits, MASKED)
+
+    def _edges(
+        self,
+        at: Positions,
+        batch: Batch,
+        parent: Int[Array, "positions nodes"],
+        state: Float[Array, "positions nodes state"],
+        path: Int[Array, "positions nodes depth"],
+    ) -> tuple[Edges, Float[Array, "positions nodes state"]]:
+        """The best children of each parent, under its request's settings and noise."""
+        nodes, shards = parent.shape[1], self.output.shards
+        logits, state = self.logits(at, parent, state)
+        logits, columns = logits.reshape(parent.size, -1), at.columns
+        if columns is not None:
+            columns = jnp.repeat(columns, nodes, axis=0)
+        elif self.model.token_offsets is not None:
+            logits, columns = shards.top_k(logits, min(_REDUCED_SHORTLIST, self.model.shape.draft_vocab_size))
+        shortlist, shards = (None, shards) if columns is None else (self.model.token_of(columns), WHOLE)
+        pick, request = functools.partial(self.beam.best_edges, shards=shards), jnp.repeat(at.request, nodes)
+        token, logprob = select(pick, logits, batch, request, path.reshape(parent.size, -1), shortlist, shards)
+        if shortlist is not None:
+            token = jnp.take_along_axis(shortlist, token, axis=1)
+        if self.scoring.confidence:
+            confidence = self.model.log_confidence(jnp.repeat(at.normed, nodes, axis=0), parent.ravel())
+            logprob += confidence[:, None] - logprob[:, :1]
+        return Edges(token.reshape(*parent.shape, -1), logprob.reshape(*parent.shape, -1)), state
+
+    def _search_levels(self, positions: Positions, batch: Batch) -> Pool:
+        """Run the head on each level's frontier, so that it may depend on the whole path."""
+        assert self._head is not None
+
+        def at(depth: Array | int) -> Positions:
+            return jax.tree.map(lambda array: array[:, depth], positions)
+
+        def expand(states: Array, frontier: Frontier) -> tuple[Edges, Array]:
+            inherited = jnp.take_along_axis(states, frontier.origin[..., None], axis=1, mode="clip")
+            return self._edges(at(frontier.depth), batch, frontier.token, inherited, frontier.path)
+
+        anchor = batch.anchor_token[:, None]
+        zeros = jnp.zeros((*anchor.shape, self._head.state_size), jnp.float32)
+        first, state = self._edges(at(0), batch, anchor, zeros, jnp.full((*anchor.shape, 1), -1))
+        return search(
+            self.beam, batch.room, first, expand, jnp.repeat(state, self.beam.width, axis=1), self.output.shards
+        )
+
+    def _search_table(self, positions: Positions, batch: Batch) -> Pool:
+        """Score all (depth, parent) pairs in one batch. Only a position's likeliest tokens can then have children."""
+        requests, depths, count = positions.best.shape
+        anchors = jnp.broadcast_to(batch.anchor_token[:, None, None], (requests, 1, count))
+        parent = jnp.concatenate([anchors, positions.best[:, :-1]], axis=1)
+        # For the penalties, the likeliest tokens stand in for the path above each parent.
+        above = jnp.arange(depths)[:, None, None] - 1 - jnp.arange(depths)
+        path = jnp.where(above == 0, parent[..., None], jnp.where(above > 0, positions.best[:, None, None, :, 0], -1))
+        at, *nodes = jax.tree.map(
+            lambda array: array.reshape(requests * depths, *array.shape[2:]),
+            (positions, parent, jnp.zeros((*parent.shape, 0), jnp.float32), path),
+        )
+        table = Edges(*(part.reshape(*parent.shape, -1) for part in self._edges(at, batch, *nodes)[0]))
+
+        def expand(_: None, frontier: Frontier) -> tuple[Edges, None]:
+            listed = (frontier.token[..., None] == parent[:, frontier.depth, None]) | (self._head is None)
+            rank = listed.argmax(2)[..., None]
+            token, logprob = (jnp.take_along_axis(part[:, frontier.depth], rank, axis=1) for part in table)
+            return Edges(token, jnp.where(listed.any(2, keepdims=True), logprob, -jnp.inf)), None
+
+        return search(self.beam, batch.room, Edges(*(part[:, 0, :1] for part in table)), expand, None)

@@ -1,0 +1,228 @@
+"""What block drafters offer, round after round, against step-by-step models and plain statements of each search."""
+
+import functools
+import heapq
+import json
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+from scipy import special
+
+from forest_jax import Capacity, Engine, InputError, SamplingParams, load_model
+from forest_jax.engine.state import slot_contents
+from forest_jax.forest.noise import gumbel_noise
+from forest_jax.forest.packing import pack_known
+from forest_jax.models.cache import Layout
+from tests.drafters.block_models import DFLASH, FAMILIES, NaiveBlock, write_drafter
+from tests.random_models import CONFIGS, write_model
+from tests.tiny import random_prompts, token_ids
+
+PROMPTS = [[index, *prompt] for index, prompt in enumerate(random_prompts(3, longest=24, vocab=99))]
+ENGINE = {"page_size": 4, "prefill_chunk": 16}
+TOKENS, NODES = 10, 6
+
+
+class Target:
+    def __init__(self, folder, name):
+        self.folder = write_model(folder, CONFIGS[name])
+        self.model, tensors = load_model(self.folder), load_file(f"{self.folder}/model.safetensors")
+        self.tables = (
+            tensors["model.embed_tokens.weight"],
+            tensors.get("lm_head.weight", tensors["model.embed_tokens.weight"]),
+        )
+
+    def streams(self, text):
+        """From a fresh prefill. The tests of the models show that these are the hidden states of transformers."""
+        return [np.asarray(x)[: len(text)] for x in _streams(self.model.decoder, np.resize(text, 64))]
+
+
+@jax.jit
+def _streams(decoder, text):
+    zero = jnp.zeros(1, jnp.int32)
+    layout = Layout.of(pack_known(text[None], zero, zero + 64, 64), zero[None], zero, zero)
+    return decoder.streams(text, layout, decoder.empty_cache(Capacity(1, 64, 1, 64)))[0]
+
+
+@pytest.fixture(scope="module")
+def target(tmp_path_factory):
+    return functools.cache(lambda name="dense": Target(tmp_path_factory.mktemp(name), name))
+
+
+@pytest.fixture
+def rounds(target, pools_of, tmp_path):
+    """Decodes, and gives each round's naive drafter, its room, and our pool."""
+
+    def run(family, options, *, on="dense", budget=NODES, params=None, slots=1):
+        folder, model = write_drafter(tmp_path, family), target(on)
+        config = {"drafter": {"kind": "block", "model": folder} | options, "forest": {"budget": budget}}
+        engine = Engine(model.model, config | {"engine": ENGINE | {"max_concurrency": slots}})
+        pools = pools_of(engine, PROMPTS, params or SamplingParams(max_tokens=TOKENS))
+        assert len(pools) > 8
+        for text, pool in pools:
+            room = min(len(PROMPTS[text[0]]) + TOKENS - len(text) - 1, 4)
+            yield NaiveBlock(folder, family, model.tables, model.streams(text[:-1]), text[-1]), room, pool
+
+    return run
+
+
+def children(naive, path, count, shortlist=0, logits=None):
+    """The best (log probability, token) pairs, normalised over the position's shortlist."""
+    columns = np.argsort(-naive.base[len(path)])[: shortlist or None]
+    logprobs = special.log_softmax((naive.logits(path) if logits is None else logits)[columns])
+    return sorted(zip(logprobs, naive.tokens[columns].tolist(), strict=True), reverse=True)[:count]
+
+
+def by_levels(room, width, expand, *, survivors_only=False):
+    pool, frontier = {}, {(): 0.0}
+    for _ in range(room):
+        level = {(*path, token): score + edge for path, score in frontier.items() for edge, token in expand(path)}
+        frontier = best(level, width)
+        pool |= frontier if survivors_only else level
+    return pool
+
+
+def best_first(room, expand):
+    heap, tree = [(0.0, ())], {}
+    while heap and len(tree) <= NODES:
+        cost, path = heapq.heappop(heap)
+        tree[path] = -cost
+        for edge, token in expand(path) if len(path) < room else ():
+            heapq.heappush(heap, (cost - edge, (*path, token)))
+    return {path: score for path, score in tree.items() if path}
+
+
+def best(pool, count=NODES):
+    return {path: pool[path] for path in sorted(pool, key=pool.get, reverse=True)[:count]}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_scores_as_its_step_by_step_model(rounds, family):
+    """This search is PCTree's. The budget takes every token as a child, so each round accepts some and rejects most."""
+    options = {"width": 2, "children": 50, "shortlist": 0, "parents": 0}
+    for naive, room, pool in rounds(family, options, budget=350):
+        assert pool == pytest.approx(by_levels(room, 2, functools.partial(children, naive, count=50)), abs=1e-3)
+
+
+def test_request_forest_grows_as_a_heap_on_a_hybrid_in_a_batch(rounds):
+    options = {"width": NODES, "survivors_only": True}
+    for naive, room, pool in rounds("dflash2", options, on="hybrid", slots=2, budget=40):
+        expand = functools.partial(children, naive, count=4, shortlist=4)
+        assert best(pool) == pytest.approx(best_first(room, expand), abs=1e-3)
+
+
+def test_ddtree_uses_the_marginals_alone(rounds):
+    for naive, room, pool in rounds("domino", {"head": False, "width": NODES, "children": NODES}):
+
+        def expand(path, naive=naive):
+            return children(naive, path, NODES, logits=naive.base[len(path)])
+
+        assert best(pool) == pytest.approx(best_first(room, expand), abs=1e-3)
+
+
+def test_treeflash_expands_only_each_positions_likeliest_tokens(rounds):
+    leaves = 0
+    for naive, room, pool in rounds("treeflash", {"parents": 2, "width": NODES}):
+
+        def expand(path, naive=naive):
+            may_grow = not path or path[-1] in np.argsort(-naive.base[len(path) - 1])[:2]
+            return children(naive, path, 4) if may_grow else []
+
+        assert best(pool) == pytest.approx(best_first(room, expand), abs=1e-3)
+        leaves += sum(not expand(path) for path in pool if len(path) < room)
+    assert leaves
+
+
+def test_dartree_keeps_a_fixed_width_and_penalises_depth(rounds):
+    options = {"shortlist": 8, "width": 3, "children": 3, "survivors_only": True, "depth_penalty": 0.2}
+    for naive, room, pool in rounds("domino", options):
+        kept = by_levels(room, 3, functools.partial(children, naive, count=8, shortlist=8), survivors_only=True)
+        assert pool == pytest.approx({path: score - 0.2 * len(path) for path, score in kept.items()}, abs=1e-3)
+
+
+def test_a_chain_ranked_by_the_confidence_head(rounds):
+    for naive, room, pool in rounds("dspark", {"width": 1, "children": 1, "confidence": True}):
+
+        def expand(path, naive=naive):
+            return [(np.log(naive.confidence(path)), children(naive, path, 1)[0][1])]
+
+        assert pool == pytest.approx(by_levels(room, 1, expand), abs=1e-3)
+
+
+@pytest.mark.parametrize("parents", [0, 4], ids=["by-levels", "in-one-batch"])
+def test_drafts_share_the_requests_noise(rounds, parents, monkeypatch):
+    monkeypatch.setattr("forest_jax.engine.runner.slot_contents", _with_seed((3, 5)))
+    params = SamplingParams(max_tokens=TOKENS, temperature=0.8)
+    for naive, room, pool in rounds("dflash2", {"width": 2, "parents": parents}, params=params):
+
+        def expand(path, naive=naive):
+            position = np.array([len(naive.taps) + 1 + len(path)])
+            noise = np.asarray(gumbel_noise(np.uint32([[3, 5]]), position, np.arange(99)[None]))[0]
+            return children(naive, path, 4, 4, naive.logits(path) + 0.8 * noise)
+
+        assert pool == pytest.approx(by_levels(room, 2, expand), abs=1e-3)
+
+
+def _with_seed(seed):
+    return lambda tokens, length, params, _, context: slot_contents(tokens, length, params, seed, context)
+
+
+@pytest.mark.parametrize(
+    ("family", "data", "tensor"), [("dflash2", 2, 4), ("dspark-rnn-reduced", 2, 4), ("treeflash", 1, 8)]
+)
+def test_on_a_mesh(target, tmp_path, family, data, tensor):
+    """Eight devices do not divide the drafter's heads, so there its layers are copied while its logits are split."""
+    if len(jax.devices()) != 8:
+        pytest.skip("this needs the eight virtual devices")
+    drafter = {
+        "kind": "block",
+        "model": write_drafter(tmp_path, family),
+        "width": 2,
+        "children": 40,
+        "shortlist": 40 * (family == "dflash2"),
+    }
+    config = {"target": {"model": target().folder}, "engine": ENGINE}
+    params = [SamplingParams(max_tokens=24, temperature=index % 2, seed=index) for index in range(3)]
+    spread, alone = (
+        Engine.from_config(
+            config | {"drafter": drafter, "forest": {"budget": 60 * d}, "mesh": {"data": d, "tensor": t}}
+        ).generate(PROMPTS, params)
+        for d, t in ((data, tensor), (1, 1))
+    )
+    assert token_ids(spread) == token_ids(alone) == token_ids(Engine.from_config(config).generate(PROMPTS, params))
+    assert [result.rounds for result in spread] == [result.rounds for result in alone] != [24] * 3
+
+
+def test_a_useless_drafter_gets_one_warning(target, tmp_path, caplog):
+    drafter = {"kind": "block", "model": write_drafter(tmp_path, "dspark"), "depth": 1, "children": 1}
+    Engine(target().model, {"drafter": drafter, "engine": ENGINE}).generate(PROMPTS * 3, SamplingParams(max_tokens=30))
+    assert len(caplog.messages) == 1
+    assert "enable_thinking" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "settings", "message"),
+    [
+        ("dflash", {"hidden_size": 64}, {}, "for another target: its hidden_size is 64"),
+        ("dflash", {"num_target_layers": 36}, {}, "its num_target_layers is 36"),
+        ("dflash", {"dflash_config": DFLASH | {"target_layer_ids": [2]}}, {}, "it taps layers that"),
+        ("dflash", {"dflash_config": DFLASH | {"attention_sink_bias": True}}, {}, "unknown option attention_sink_bias"),
+        ("dflash", {"dflash_config": DFLASH | {"attention_mode": "mla"}}, {}, "attention_mode='mla'"),
+        ("dflash", {"dflash_config": {"target_layer_ids": [0]}}, {}, "lacks 'mask_token_id'"),
+        ("dflash2", {"dflash_config": DFLASH}, {}, "unknown tensor candidate_selector.hidden_projection.weight"),
+        ("dspark", {"architectures": ["Qwen3ForCausalLM"]}, {}, "try drafter.kind=lm"),
+        ("dspark-rnn-reduced", {"sample_from_anchor": None}, {}, "lacks sample_from_anchor"),
+        ("dflash", {}, {"depth": 5}, "drafts only 4 tokens"),
+        ("dflash", {}, {"parents": 4}, "has no head in use"),
+        ("domino", {}, {"parents": 4}, "depends on the whole path"),
+        ("dflash2", {}, {"confidence": True}, "has no confidence head"),
+    ],
+)
+def test_refusals_come_before_the_target_is_read(tmp_path, family, options, settings, message):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIGS["dense"]))
+    drafter = {"kind": "block", "model": write_drafter(tmp_path / "drafter", family, options)} | settings
+    with pytest.raises(InputError, match=re.escape(message)):
+        Engine.from_config({"target": {"model": str(tmp_path)}, "drafter": drafter})
