@@ -28,11 +28,12 @@ lint: .venv-dev/ready
 	.venv-dev/bin/ruff format --check .
 	.venv-dev/bin/mypy
 
-# Compiles for TPUs and GPUs without one, and runs the core tests, on the newest JAX.
+# Compiles for TPUs and GPUs without one, and runs a cross-section of the tests, on the newest JAX.
+NEWEST_TESTS ?= tests/accelerators tests/kernels tests/forest tests/engine/test_lossless.py::test_same_tokens \
+	'tests/meshes/test_virtual_devices.py::test_tokens_equal_those_of_one_device[hybrid-2-4]' \
+	'tests/drafters/test_block.py::test_on_a_mesh[dflash2-2-4]'
 test-accelerators: .venv-newest/ready
-	$(OFFLINE) .venv-newest/bin/pytest -q -n $(WORKERS) --dist worksteal $(ARGS) \
-		tests/accelerators tests/kernels tests/forest tests/models tests/drafters tests/engine \
-		tests/meshes/test_virtual_devices.py
+	$(OFFLINE) .venv-newest/bin/pytest -q -n $(WORKERS) --dist worksteal $(ARGS) $(NEWEST_TESTS)
 
 # Arguments: the Python, the lock file, the extras.
 define install

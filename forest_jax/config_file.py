@@ -61,7 +61,7 @@ def _find(path: Path) -> Path:
     if path.exists() and not path.is_dir():
         return path
     folder = next(folder for folder in _PRESET_FOLDERS if folder.is_dir())
-    presets = {preset.stem: preset for preset in folder.glob("*.yaml")}
+    presets = {preset.stem: preset for preset in folder.rglob("*.yaml")}
     if str(path) in presets:
         return presets[str(path)]
     raise InputError(

@@ -29,9 +29,19 @@ def _forget_programs():
 
 
 @pytest.fixture(autouse=True, scope="module")
-def _compile_tiny_models_quickly(request):
-    full_size = request.module.__name__.startswith(("tests.accelerators", "tests.test_real_weights"))
-    jax.config.update("jax_disable_most_optimizations", not full_size and jax.default_backend() == "cpu")
+def _compile_quickly(request):
+    on_cpu = jax.default_backend() == "cpu" and not request.module.__name__.startswith("tests.accelerators")
+    jax.config.update("jax_disable_most_optimizations", on_cpu)
+
+
+@pytest.fixture
+def _optimised():
+    """For a test whose subject the compiler's optimisations could change."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.clear_caches()
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
 
 
 @pytest.fixture(scope="session")

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from forest_jax.config import Config
+from forest_jax.config_file import load_config
 from forest_jax.drafters.kinds import KINDS
 
 ROOT = Path(__file__).parents[1]
@@ -39,3 +40,8 @@ def test_the_manual_names_every_config_key():
     assert keys | {key for kind in KINDS.values() for key in kind.model_fields} <= {
         name.split(".")[-1] for name in named
     }
+
+
+def test_every_preset_is_valid_and_has_a_name_of_its_own():
+    for path in ROOT.glob("configs/**/*.yaml"):
+        assert load_config(path.stem) == load_config(path)

@@ -11,7 +11,6 @@ import pytest
 from forest_jax import Engine, SamplingParams, load_model
 from forest_jax.cli import bench
 from forest_jax.cli.prompts import read_prompts
-from forest_jax.config_file import load_config
 from tests.drafters.test_lm import BlindDrafter
 from tests.tiny import token_ids, tokens_per_round
 
@@ -69,6 +68,7 @@ def test_float32_tokens(oracle, plain_samples, kind, floor, concurrency, budget)
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="only the native kernels promise this")
+@pytest.mark.usefixtures("_optimised")
 def test_bfloat16_logits_do_not_depend_on_the_tree():
     """Many rows could round otherwise than one, and flip a near tie. If they do, this reports the gap."""
     params = SamplingParams(max_tokens=32, logprobs=2)
@@ -95,7 +95,6 @@ def test_shared_noise_beats_blind_drafting():
 )
 def test_every_shipped_config_starts_and_speculates(path):
     """Those for larger models are compiled in tests/accelerators."""
-    assert load_config(path.stem) == load_config(path)
     engine = Engine.from_config(path)
     (result,) = engine.generate([PROMPTS[3]], SamplingParams(max_tokens=40))
     assert "library" in result.text

@@ -23,6 +23,11 @@ QWEN_35B = HYBRID | {"model_type": "qwen3_5_moe", "hidden_size": 2048, "num_expe
 QWEN_35B |= {"num_attention_heads": 16, "num_key_value_heads": 2, "linear_num_value_heads": 32}
 QWEN_35B |= {"vocab_size": 8192, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
 
+DFLASH2 = {"model_type": "qwen3", "vocab_size": 248320, "hidden_size": 5120, "intermediate_size": 17408}
+DFLASH2 |= {"num_hidden_layers": 1, "num_attention_heads": 32, "num_key_value_heads": 8, "is_causal": False}
+DFLASH2 |= {"layer_types": ["sliding_attention"], "sliding_window": 2048}
+DFLASH2["dflash_config"] = {"block_size": 8, "mask_token_id": 248070, "target_layer_ids": [0, 1], "selector_rank": 256}
+
 
 @pytest.fixture
 def plan(tmp_path):
@@ -33,7 +38,14 @@ def plan(tmp_path):
                 (tmp_path / key / "config.json").write_text(json.dumps(config))
                 overrides += (f"{key}.model={tmp_path / key}",)
         flags = ["--config", preset, "--topology", topology, "--report", str(tmp_path / "report.json")]
-        status = main(["plan", *flags, *overrides, *["drafter.kind=lm"] * bool(drafter)])
+        status = main(
+            [
+                "plan",
+                *flags,
+                *overrides,
+                *["drafter.kind=lm"] * (drafter is not None and "dflash_config" not in drafter),
+            ]
+        )
         return status or json.loads((tmp_path / "report.json").read_text())
 
     return run
@@ -41,17 +53,19 @@ def plan(tmp_path):
 
 @pytest.mark.parametrize(("topology", "backend", "data"), [("v6e:2x4", "tpu", 2), ("h100:4", "gpu", 1)])
 def test_the_27b_at_128_requests_and_512_rows(plan, topology, backend, data, capsys):
-    report = plan(topology, QWEN_27B, preset=f"qwen3.8-27b-{backend}")
+    report = plan(topology, QWEN_27B, drafter=DFLASH2, preset=f"qwen3.8-27b-dflash2-{backend}")
     assert (report["fits"], report["requests"], report["rows"]) == (True, 128, 512)
     assert report["backends"] == {"attention": backend, "scan": backend, "matmul": "xla"}
-    assert report["kernel_calls"] == {"tree_attention": 1, "tree_scan": 1, "scan_commit": 1}
+    assert report["kernel_calls"] == {"tree_attention": 2, "tree_scan": 1, "scan_commit": 1}
     assert report["cache_copies"] == 0
-    assert 0 < report["largest_all_gather_bytes"] < 248320 * 4  # less than one row of logits
+    assert 0 < report["largest_all_gather_bytes"] <= 1024 * 5120 * 4  # the drafter's features for a prefill
 
     devices, state, channels = 4 * data, 48 * 128 * 128 * 4, 2 * 16 * 128 + 48 * 128
     parameters = 2 * 248320 * 5120 + 2 * 3 * 17408 * 5120 + (channels + 2 * 6144 + 96) * 5120 + (3 * 6144 + 2048) * 5120
-    assert report["weight_bytes"] == pytest.approx(2 * parameters / 4, rel=1e-3)
-    assert report["kv_cache_bytes"] == 128 * 4096 * 2 * 4 * 256 * 2 / devices
+    parameters += 2 * 5120 * 5120 + 3 * 17408 * 5120 + (2 * 4096 + 2048) * 5120 + 248320 * 256
+    unsplit = 248320 * 256 + (2 * 1280 + 256) * 5120
+    assert report["weight_bytes"] == pytest.approx(2 * (parameters / 4 + unsplit), rel=1e-3)
+    assert report["kv_cache_bytes"] == 128 * 4096 * 2 * (4 * 256 + 8 * 128) * 2 / devices
     assert report["recurrent_state_bytes"] == 128 * (state + 3 * channels * 2) / devices
     row = 4 * (16 * 128 + 48 * 128 + 48) + 2 * channels
     assert report["verification_record_bytes"] == pytest.approx(512 * row / devices, rel=0.01)

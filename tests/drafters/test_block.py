@@ -215,6 +215,7 @@ def test_a_useless_drafter_gets_one_warning(target, tmp_path, caplog):
         ("dflash2", {"dflash_config": DFLASH}, {}, "unknown tensor candidate_selector.hidden_projection.weight"),
         ("dspark", {"architectures": ["Qwen3ForCausalLM"]}, {}, "try drafter.kind=lm"),
         ("dspark-rnn-reduced", {"sample_from_anchor": None}, {}, "lacks sample_from_anchor"),
+        ("dflash", {"is_causal": "false"}, {}, "is_causal must be true or false"),
         ("dflash", {}, {"depth": 5}, "drafts only 4 tokens"),
         ("dflash", {}, {"parents": 4}, "has no head in use"),
         ("domino", {}, {"parents": 4}, "depends on the whole path"),

@@ -166,6 +166,7 @@ _INERT_KEYS = [
     "use_cache",
     "use_sliding_window",
 ]
+_FLAGS = ("causal", "is_causal", "sample_from_anchor", "shift_label", "sliding_window_non_causal", "use_swa")
 _SECTIONS = ("transformer_layer_config", "dflash_config", "treeflash_config")
 _CLASSES = ("DFlash", "DSpark", "Domino", "TreeFlash")
 
@@ -221,6 +222,8 @@ def _body_config(options: Options) -> dict[str, Any]:
     }.items():
         if key in options and options[key] not in allowed:
             raise InputError(f"unsupported option {key}={options[key]!r}")
+    if wrong := [key for key in _FLAGS if not isinstance(options.get(key, False), bool)]:
+        raise InputError(f"{wrong[0]} must be true or false, not {options[wrong[0]]!r}")
     body = {key: options[key] for key in _BODY_KEYS if key in options}
     if options.get("model_type") == "llama":
         body.setdefault("head_dim", options.size("hidden_size") // options.size("num_attention_heads"))

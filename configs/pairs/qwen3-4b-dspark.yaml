@@ -1,0 +1,9 @@
+# Qwen3-4B and DSpark, with PCTree's search. Not run on these weights; see docs/block-drafters.md.
+target: {model: Qwen/Qwen3-4B, dtype: bfloat16}
+drafter:
+  kind: block
+  model: deepseek-ai/dspark_qwen3_4b_block7
+  width: 4
+  children: 4
+forest: {budget: 31}
+chat: {variables: {enable_thinking: false}}
