@@ -131,6 +131,48 @@ class ChatConfig(Section):
     variables: dict[str, Any] = Field(default_factory=dict)
 
 
+_Size = Annotated[int, Field(ge=1, le=1 << 20)]
+
+
+class TrainingConfig(Section):
+    """The drafter that `train` makes, and how."""
+
+    family: Literal["dflash", "dflash2", "dspark", "domino", "treeflash"] = "dflash2"
+    layers: int = Field(default=2, ge=1, le=64)
+    mlp_size: Annotated[_Size | None, AUTO] = None
+    block_size: int = Field(default=8, ge=2, le=64)
+    shifted: Annotated[bool | None, AUTO] = None
+    target_layers: Annotated[Annotated[tuple[Annotated[int, Field(ge=0)], ...], Field(min_length=1)] | None, AUTO] = (
+        None
+    )
+    rank: _Size = 32
+    markov: Literal["vanilla", "gated", "rnn"] = "vanilla"
+    state_size: _Size = 128
+    draft_vocab_size: Annotated[_Size | None, AUTO] = None
+    backbone: str | None = Field(default=None, min_length=1)
+    freeze_backbone: bool = False
+    invent: int = Field(default=0, ge=0, le=1 << 24)
+    steps: int = Field(default=2000, ge=1, le=_INT32_MAX)
+    batch: _Size = 4
+    anchors: _Size = 32
+    learning_rate: float = Field(default=1e-3, gt=0, le=1)
+    decay: float = Field(default=4, gt=0)
+    seed: int = Field(default=0, ge=0)
+    held_out: _Size = 32
+    checkpoint_every: _Size = 200
+    remember_states: Annotated[bool | None, AUTO] = None
+
+    @model_validator(mode="after")
+    def _family_has_them(self) -> Self:
+        users = {"rank": ("dflash2", "dspark", "domino"), "markov": ("dspark",), "state_size": ("domino",)}
+        for key in self.model_fields_set & users.keys():
+            if self.family not in users[key]:
+                raise refusal(key, f"is not a setting of {self.family}")
+        if self.freeze_backbone and (self.backbone is None or self.family == "dflash"):
+            raise refusal("freeze_backbone", "needs training.backbone, and a family with a head to train")
+        return self
+
+
 class Config(Section):
     """A whole run."""
 
@@ -142,3 +184,4 @@ class Config(Section):
     engine: EngineConfig = EngineConfig()
     mesh: MeshConfig = MeshConfig()
     chat: ChatConfig = ChatConfig()
+    training: TrainingConfig = TrainingConfig()

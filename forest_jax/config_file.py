@@ -1,6 +1,7 @@
 """From a YAML file, a preset's name or a mapping, plus `key.path=value` overrides, to a `Config`."""
 
 import copy
+import itertools
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -17,7 +18,7 @@ ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
 # A wheel holds the presets inside the package; a checkout holds them beside it.
 _PRESET_FOLDERS = (Path(__file__).parent / "presets", Path(__file__).parent.parent / "configs")
-_TEXT_KEYS = ("target.model", "drafter.model", "sampling.stop")
+_TEXT_KEYS = ("target.model", "drafter.model", "training.backbone", "sampling.stop")
 
 
 class _Loader(yaml.SafeLoader):
@@ -79,11 +80,11 @@ def _read(path: Path) -> dict[str, Any]:
         raise InputError(f"{path}: {first_line(error)}") from None
     if not isinstance(settings, dict):
         raise InputError(f"{path} must hold a mapping of sections, such as 'target: {{model: ...}}'")
-    for section in settings.values():
-        if isinstance(section, dict) and isinstance(model := section.get("model"), str):
+    for section, key in itertools.product(settings.values(), ("model", "backbone")):
+        if isinstance(section, dict) and isinstance(model := section.get(key), str):
             beside = path.parent / Path(model).expanduser()
             if model and (beside.exists() or model.startswith(".")):
-                section["model"] = str(beside.absolute())
+                section[key] = str(beside.absolute())
     return settings
 
 

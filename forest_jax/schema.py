@@ -1,7 +1,7 @@
 """Validated settings, with errors that fit on one line."""
 
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import pydantic
 from pydantic_core import PydanticCustomError
@@ -25,7 +25,7 @@ class Section(pydantic.BaseModel):
                 raise refusal(key, f"unknown key; {nearest(str(key), cls.model_fields)}")
             annotation = cls.model_fields[key].annotation
             for item in value if isinstance(value, list | tuple) else [value]:
-                if isinstance(item, bool) and annotation is not bool:
+                if isinstance(item, bool) and bool not in (annotation, *get_args(annotation)):
                     raise refusal(key, f"cannot be {str(item).lower()}")  # pydantic would read it as a number
         return given
 

@@ -7,11 +7,11 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from forest_jax.cli import bench, decode, plan
+from forest_jax.cli import bench, decode, plan, train
 from forest_jax.cli.terminal import LogHandler, say
 from forest_jax.errors import InputError, first_line, nearest
 
-_COMMANDS = {"decode": decode, "bench": bench, "plan": plan}
+_COMMANDS = {"decode": decode, "bench": bench, "plan": plan, "train": train}
 
 
 class _Parser(argparse.ArgumentParser):

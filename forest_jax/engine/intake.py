@@ -31,7 +31,7 @@ class Intake:
         params = self.config.sampling.model_copy(update=own.model_dump(exclude_unset=True) if own else {})
         tokens: list[int] = []
         try:
-            tokens = self._encode(prompt)
+            tokens = self.encode(prompt)
             self._check(tokens, params)
             problem = None
         except InputError as error:
@@ -65,7 +65,8 @@ class Intake:
         first, second = sequence.generate_state(2).tolist()
         return first, second
 
-    def _encode(self, prompt: Any) -> list[int]:
+    def encode(self, prompt: Any) -> list[int]:
+        """The tokens that the target reads."""
         parts: Any = prompt.tolist() if hasattr(prompt, "tolist") else prompt
         if not isinstance(parts, str | list | tuple | range):
             raise InputError(f"a prompt is text, a list of messages or of token ids, not {type(prompt).__name__}")

@@ -14,6 +14,8 @@ from forest_jax.models.rows import Rows
 from forest_jax.models.weights import Part
 from pallas_kernels.tree_attention import interleave_kv, tree_attention
 
+Heads = Float[Array, "rows heads head_dim"]
+
 
 class Attention(nnx.Module):
     """It gives this device's term of the output. Unless `fused`, its keys and values can be made without queries."""
@@ -45,22 +47,35 @@ class Attention(nnx.Module):
         pages: Shaped[Array, "pages page_size kv_width"],
         buffer: Shaped[Array, "keys kv_width"] | None,
     ) -> tuple[Float[Array, "rows hidden"], Shaped[Array, "keys kv_width"]]:
-        heads = jnp.concatenate([self._heads(product, x, rows) for product in self.qkv], axis=1)
-        queries, keys, values, gate = jnp.split(heads, np.cumsum([self.heads, self.kv_heads, self.kv_heads]), axis=1)
-        queries = queries if self.query_norm is None else self.query_norm(queries)
-        pending = self._cache_rows(keys, values, rows)
+        queries, keys, values, gate = self.project(x, rows)
+        pending = self.cache_rows(keys, values)
         if buffer is not None and rows.earlier is not None:
             pending = buffer.at[rows.earlier.places].set(pending, mode="drop")
-        queries, layout = rows.rotate(queries).astype(self.dtype), rows.layout.attention
+        layout = rows.layout.attention
         mixed = tree_attention(queries, pending, pages, layout, window=self.shape.window, backend=self.backend)
         if self.shape.gated:
             mixed = mixed * jax.nn.sigmoid(gate)
         return self.output(mixed.reshape(x.shape[0], -1), rows.live), pending
 
-    def keys_and_values(self, x: Float[Array, "rows hidden"], rows: Rows) -> Shaped[Array, "rows kv_width"]:
-        """As the cache holds them."""
+    def project(self, x: Float[Array, "rows hidden"], rows: Rows) -> tuple[Heads, Heads, Heads, Heads]:
+        """Queries, keys, values and the gate."""
+        heads = jnp.concatenate([self._heads(product, x, rows) for product in self.qkv], axis=1)
+        queries, keys, values, gate = jnp.split(heads, np.cumsum([self.heads, self.kv_heads, self.kv_heads]), axis=1)
+        return (
+            self._place(queries, self.query_norm, rows),
+            self._place(keys, self.key_norm, rows),
+            values.astype(self.dtype),
+            gate,
+        )
+
+    def keys_and_values(self, x: Float[Array, "rows hidden"], rows: Rows) -> tuple[Heads, Heads]:
+        """Those of `project`, if it is not fused."""
         keys, values = jnp.split(self._heads(self.qkv[1], x, rows), 2, axis=1)
-        return self._cache_rows(keys, values, rows)
+        return self._place(keys, self.key_norm, rows), values.astype(self.dtype)
+
+    def cache_rows(self, keys: Heads, values: Heads) -> Shaped[Array, "rows kv_width"]:
+        """As the cache holds them."""
+        return lax.bitcast_convert_type(interleave_kv(keys, values), self.cache_dtype)
 
     def empty_cache(self, capacity: Capacity) -> Shaped[Array, "pages page_size kv_width"]:
         return self.empty_buffer(capacity.pages, capacity.page_size)
@@ -73,8 +88,5 @@ class Attention(nnx.Module):
     ) -> Float[Array, "rows heads head_dim"]:
         return product(x, rows.live).reshape(x.shape[0], -1, self.shape.head_dim)
 
-    def _cache_rows(self, keys: Array, values: Array, rows: Rows) -> Shaped[Array, "rows kv_width"]:
-        keys = rows.rotate(keys if self.key_norm is None else self.key_norm(keys))
-        return lax.bitcast_convert_type(
-            interleave_kv(keys.astype(self.dtype), values.astype(self.dtype)), self.cache_dtype
-        )
+    def _place(self, heads: Heads, norm: RMSNorm | None, rows: Rows) -> Heads:
+        return rows.rotate(heads if norm is None else norm(heads)).astype(self.dtype)

@@ -31,25 +31,29 @@ class Rows(NamedTuple):
     """The layout, and what follows from it for all layers."""
 
     layout: Layout
+    live: Int[Array, ""]  # the rows before the padding
     rotation: tuple[Float[Array, "rows 1 half"], Float[Array, "rows 1 half"]] | None
     earlier: Earlier | None
 
     @classmethod
     def of(cls, layout: Layout, rope: Rope | None, earlier: Earlier | None) -> "Rows":
-        if rope is None:
-            return cls(layout, None, earlier)
+        """For a forward over a cache."""
+        attention = layout.attention
+        return cls(layout, attention.query_offsets[-1], cls.at(attention.query_position, rope).rotation, earlier)
+
+    @classmethod
+    def at(cls, position: Int[Array, "rows"], rope: Rope | None) -> "Rows":
+        """Without a layout, for a caller that does its own attention."""
 
         def turn(angle: Array) -> tuple[Array, Array]:
             return jnp.cos(angle), jnp.sin(angle)
 
-        # Only a loop keeps XLA on CPU from computing the sines again for every head of every layer.
-        angle = layout.attention.query_position[:, None, None] * rope.frequencies
-        return cls(layout, lax.platform_dependent(angle, cpu=lambda angle: lax.map(turn, angle), default=turn), earlier)
-
-    @property
-    def live(self) -> Int[Array, ""]:
-        """The rows before the padding."""
-        return self.layout.attention.query_offsets[-1]
+        rotation = None
+        if rope is not None:
+            # Only a loop keeps XLA on CPU from computing the sines again for every head of every layer.
+            angle = position[:, None, None] * rope.frequencies
+            rotation = lax.platform_dependent(angle, cpu=lambda angle: lax.map(turn, angle), default=turn)
+        return cls(None, jnp.int32(position.shape[0]), rotation, None)  # type: ignore[arg-type]
 
     def rotate(self, x: Float[Array, "rows heads head_dim"]) -> Float[Array, "rows heads head_dim"]:
         """Apply rotary positions, if the model has them."""

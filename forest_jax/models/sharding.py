@@ -15,6 +15,7 @@ LOGICAL_AXES: dict[str, str | tuple[str, ...] | None] = {
     "mlp": TENSOR,
     "experts": TENSOR,
     "features": TENSOR,  # what a drafter makes of the target's hidden states
+    "texts": DATA,  # of a training batch
     "device": (DATA, TENSOR),  # state: each device has its data shard's slots and pages, for its own heads
 }
 

@@ -1,5 +1,7 @@
 """DFlash's backbone (Z Lab): an anchor and masks attend to each other and to features of the target's context."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -56,12 +58,18 @@ class Layer(nnx.Module):
     def __call__(
         self, x: Float[Array, "rows hidden"], rows: Rows, pages: Shaped[Array, "pages page_size kv_width"]
     ) -> Float[Array, "rows hidden"]:
-        mixers = (lambda x: self.attention(x, rows, pages, None)[0], lambda x: self.mlp(x, rows.live))
+        return self.apply(x, rows.live, lambda x: self.attention(x, rows, pages, None)[0])
+
+    def apply(
+        self, x: Float[Array, "rows hidden"], live_rows: Int[Array, ""], attend: Callable[[Array], Array]
+    ) -> Float[Array, "rows hidden"]:
+        """With any way to attend."""
+        mixers = (attend, lambda x: self.mlp(x, live_rows))
         for index, (norm, mixer) in enumerate(zip(self.norms, mixers, strict=True)):
             normed = norm(x)
             if self.convolutions:
                 convolve = self.convolutions[index]
-                kernels = convolve.kernels(normed, rows.live)
+                kernels = convolve.kernels(normed, live_rows)
                 x += convolve(add_up(mixer(convolve(normed, kernels[:, 0])), self.shards, self.dtype), kernels[:, 1])
             else:
                 x += add_up(mixer(normed), self.shards, self.dtype)
@@ -89,9 +97,14 @@ class Backbone(nnx.Module):
     def context(self, taps: Float[Array, "rows taps*hidden"], layout: Layout) -> Pending:
         """Each layer's keys and values for rows that the target has run."""
         rows = Rows.of(layout, self.shape.body.rope, None)
-        features = self.shards.gather(self.fuse(taps, rows.live))[:, : self.shape.body.hidden_size]
-        features = self.context_norm(features)
-        return tuple(layer.attention.keys_and_values(features, rows) for layer in self.layers)
+        features, layers = self.features(taps, rows.live), (layer.attention for layer in self.layers)
+        return tuple(attention.cache_rows(*attention.keys_and_values(features, rows)) for attention in layers)
+
+    def features(
+        self, taps: Float[Array, "rows taps*hidden"], live_rows: Int[Array, ""]
+    ) -> Float[Array, "rows hidden"]:
+        """What every layer reads of the context."""
+        return self.context_norm(self.shards.gather(self.fuse(taps, live_rows))[:, : self.shape.body.hidden_size])
 
     def __call__(
         self,

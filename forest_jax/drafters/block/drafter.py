@@ -75,20 +75,25 @@ class BlockDrafter(Drafter):
         return state.commit(self.model.backbone.context(verified.taps, layout), layout, accepted.keep)
 
     def draft(self, state: Cache, batch: Batch) -> tuple[Pool, Cache]:
-        positions = self.positions(state, batch)
+        hidden = self.model.backbone(self.embed(batch.anchor_token), state, batch.page_table, batch.length - 1)
+        positions = self.read(hidden, (batch.length > 0).sum())
         in_one_batch = self._head is None or self.scoring.parents
         return (self._search_table if in_one_batch else self._search_levels)(positions, batch), state
 
-    def positions(self, cache: Cache, batch: Batch) -> Positions:
-        """The one pass. Each field's leading axes are requests and depths."""
-        shape, requests, depth = self.model.shape, batch.length.shape[0], self.beam.depth
-        tokens = jnp.where(jnp.arange(shape.rows) == 0, batch.anchor_token[:, None], shape.mask_token)
-        hidden = self.model.backbone(self.embedding.lookup(tokens.ravel()), cache, batch.page_table, batch.length - 1)
+    def embed(self, anchor: Int[Array, "requests"]) -> Float[Array, "requests*rows hidden"]:
+        """Each request's block: its anchor, then masks."""
+        shape = self.model.shape
+        return self.embedding.lookup(jnp.where(jnp.arange(shape.rows) == 0, anchor[:, None], shape.mask_token).ravel())
+
+    def read(self, hidden: Float[Array, "requests*rows hidden"], live_requests: Int[Array, ""]) -> Positions:
+        """From the backbone's output. Each field's leading axes are requests and depths."""
+        shape, depth = self.model.shape, self.beam.depth
+        requests = hidden.shape[0] // shape.rows
         first = 0 if shape.shifted else 1
         hidden = hidden.reshape(requests, shape.rows, -1)[:, first : first + depth].reshape(requests * depth, -1)
         normed = self.model.backbone.norm(hidden)
-        logits = self.output(normed, depth * (batch.length > 0).sum()) * shape.logit_scale
-        logits = self._mask(logits if shape.logit_cap is None else shape.logit_cap * jnp.tanh(logits / shape.logit_cap))
+        logits = self.output(normed, depth * live_requests) * shape.logit_scale
+        logits = self.mask(logits if shape.logit_cap is None else shape.logit_cap * jnp.tanh(logits / shape.logit_cap))
         values, columns = self.output.shards.top_k(logits, max(self.scoring.shortlist, self.scoring.parents, 1))
         best, listed = self.model.token_of(columns[:, : max(self.scoring.parents, 1)]), self.scoring.shortlist
         features = normed if self._head is None else self._head.features(hidden, normed)
@@ -122,7 +127,7 @@ class BlockDrafter(Drafter):
     def _head(self) -> Head | None:
         return self.model.head if self.scoring.head else None
 
-    def _mask(self, logits: Float[Array, "rows columns"]) -> Float[Array, "rows columns"]:
+    def mask(self, logits: Float[Array, "rows columns"]) -> Float[Array, "rows columns"]:
         """Leave out the padding of the vocabulary."""
         column = self.output.shards.columns(logits)
         is_token = (column < self.model.shape.draft_vocab_size) & (self.model.token_of(column) < self.vocab_size)
@@ -150,8 +155,8 @@ class BlockDrafter(Drafter):
         if shortlist is not None:
             token = jnp.take_along_axis(shortlist, token, axis=1)
         if self.scoring.confidence:
-            confidence = self.model.log_confidence(jnp.repeat(at.normed, nodes, axis=0), parent.ravel())
-            logprob += confidence[:, None] - logprob[:, :1]
+            confidence = self.model.confidence_logit(jnp.repeat(at.normed, nodes, axis=0), parent.ravel())
+            logprob += jax.nn.log_sigmoid(confidence)[:, None] - logprob[:, :1]
         return Edges(token.reshape(*parent.shape, -1), logprob.reshape(*parent.shape, -1)), state
 
     def _search_levels(self, positions: Positions, batch: Batch) -> Pool:

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
@@ -38,11 +37,11 @@ class BlockModel(nnx.Module):
         """The target's token for a column of the logits."""
         return column if self.token_offsets is None else column + self.token_offsets.get_value()[column]
 
-    def log_confidence(
+    def confidence_logit(
         self, normed: Float[Array, "nodes hidden"], parent: Int[Array, "nodes"]
     ) -> Float[Array, "nodes"]:
         """DSpark's estimate that the draft after this parent is accepted."""
         assert self.confidence is not None
         if isinstance(self.head, Markov) and self.confidence.inputs > normed.shape[1]:
             normed = jnp.concatenate([normed, self.head.previous.lookup(parent)], axis=1)
-        return jax.nn.log_sigmoid(self.confidence(normed, jnp.int32(parent.shape[0]))[:, 0])
+        return self.confidence(normed, jnp.int32(parent.shape[0]))[:, 0]

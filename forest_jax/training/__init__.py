@@ -1,0 +1,1 @@
+"""Distils a target into a block drafter."""

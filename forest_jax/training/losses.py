@@ -1,0 +1,95 @@
+"""Each family's loss. Heads read the true tokens before each position, and later positions weigh less."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from forest_jax.drafters.block.config import DominoShape, MarkovShape, SelectorShape, TreeFlashShape
+from forest_jax.drafters.block.drafter import BlockDrafter, Positions
+from forest_jax.training.batches import Examples
+from forest_jax.training.student import run_blocks
+
+
+class Outcome(NamedTuple):
+    """`tokens_per_round` is what the drafter's best chain would commit from these anchors, the extra token included."""
+
+    loss: Float[Array, ""]
+    tokens_per_round: Float[Array, ""]
+
+
+def evaluate(drafter: BlockDrafter, examples: Examples, decay: float, progress: Float[Array, ""]) -> Outcome:
+    """`decay` is the depth over which the weight falls by e, and `progress` the share of the run that is done."""
+    shape, head, (texts, length) = drafter.model.shape, drafter.model.shape.head, examples.tokens.shape
+    taps, final = jnp.split(examples.states, [len(shape.taps) * shape.body.hidden_size], axis=2)
+    text, place = jnp.arange(texts)[:, None, None], examples.anchors[..., None] + jnp.arange(shape.depth + 1)
+    path = jnp.where(place < length, examples.tokens[text, place], -1).reshape(-1, shape.depth + 1)
+    parents, labels = jnp.maximum(path[:, :-1], 0), path[:, 1:]
+
+    hidden = run_blocks(drafter.model.backbone, drafter.embed(parents[:, 0]), taps, examples.anchors)
+    positions = drafter.read(hidden, jnp.int32(labels.shape[0]))
+    base, tokens = positions.logits, drafter.model.token_of(jnp.arange(shape.draft_vocab_size))
+    if isinstance(head, SelectorShape):
+        listed, columns = lax.top_k(lax.stop_gradient(base), min(head.top_k, shape.draft_vocab_size))
+        positions = positions._replace(logits=listed, columns=columns)
+    logits, offered = (
+        _along_paths(drafter, positions, parents),
+        tokens if positions.columns is None else positions.columns,
+    )
+
+    def teacher() -> Array:
+        states = final[text, place[..., :-1]].reshape(labels.size, -1)
+        return jax.nn.softmax(drafter.mask(drafter.output(states, jnp.int32(labels.size)))).reshape(base.shape)
+
+    losses = _cross_entropy(logits, offered, labels)
+    if isinstance(head, SelectorShape):
+        losses += _cross_entropy(base, tokens, labels)
+    elif isinstance(head, DominoShape):
+        losses = progress * losses + (1 - progress) * _cross_entropy(base, tokens, labels)
+    elif isinstance(head, TreeFlashShape):
+        # The search takes its parents from the backbone's own logits, so those must stay good too.
+        losses = optax.kl_divergence(jax.nn.log_softmax(logits), teacher()) + _cross_entropy(base, tokens, labels)
+    elif isinstance(head, MarkovShape):
+        distance = jnp.abs(jax.nn.softmax(logits) - teacher()).sum(2)
+        confidence = drafter.model.confidence_logit(positions.normed.reshape(labels.size, -1), parents.ravel())
+        overlap = lax.stop_gradient(1 - distance / 2)
+        losses = (
+            0.1 * losses
+            + 0.9 * distance
+            + optax.sigmoid_binary_cross_entropy(confidence.reshape(labels.shape), overlap)
+        )
+
+    weights = (labels >= 0) * jnp.exp(-jnp.arange(shape.depth) / decay)
+    guesses = jnp.take_along_axis(jnp.broadcast_to(offered, logits.shape), logits.argmax(2, keepdims=True), axis=2)[
+        ..., 0
+    ]
+    return Outcome((weights * losses).sum() / weights.sum(), 1 + jnp.cumprod(guesses == labels, axis=1).sum(1).mean())
+
+
+def _along_paths(
+    drafter: BlockDrafter, positions: Positions, parents: Int[Array, "blocks depth"]
+) -> Float[Array, "blocks depth columns"]:
+    state_size = drafter.model.head.state_size if drafter.model.head else 0
+    if not state_size:  # then all depths go in one product
+        at = jax.tree.map(lambda array: array.reshape(parents.size, *array.shape[2:]), positions)
+        logits, _ = drafter.logits(at, parents.reshape(-1, 1), jnp.zeros((parents.size, 1, 0), jnp.float32))
+        return logits.reshape(*parents.shape, -1)
+
+    def step(state: Array, level: tuple[Positions, Array]) -> tuple[Array, Array]:
+        logits, state = drafter.logits(level[0], level[1][:, None], state)
+        return state, logits[:, 0]
+
+    levels = jax.tree.map(lambda array: array.swapaxes(0, 1), (positions, parents))
+    return lax.scan(step, jnp.zeros((parents.shape[0], 1, state_size), jnp.float32), levels)[1].swapaxes(0, 1)
+
+
+def _cross_entropy(
+    logits: Float[Array, "blocks depth columns"],
+    tokens: Int[Array, "*positions columns"],
+    labels: Int[Array, "blocks depth"],
+) -> Float[Array, "blocks depth"]:
+    """0 where the label is not among the columns' tokens."""
+    return -jnp.where(tokens == labels[..., None], jax.nn.log_softmax(logits), 0).sum(2)

@@ -1,0 +1,155 @@
+"""`train` on a tiny target, whose few answers a drafter can learn by heart."""
+
+import json
+import shutil
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from forest_jax import Engine, SamplingParams, load_model
+from forest_jax.cli.main import main
+from forest_jax.drafters.block.config import parse_block
+from forest_jax.training import optimise
+from forest_jax.training.student import assemble, run_blocks
+from tests.drafters.block_models import FAMILIES, HIDDEN, VOCAB, NaiveBlock, write_drafter
+from tests.tiny import random_prompts, token_ids, tokens_per_round, write_checkpoint
+
+PROMPTS = random_prompts(5, seed=1, longest=9)
+ENGINE = {"page_size": 4, "prefill_chunk": 16}
+TRAINING = {"layers": 1, "block_size": 4, "steps": 150, "anchors": 12, "learning_rate": 0.01, "held_out": 1}
+
+
+@pytest.fixture
+def train(tiny, tmp_path):
+    config = {"target": {"model": tiny}, "engine": ENGINE, "sampling": {"max_tokens": 13}, "training": TRAINING}
+    (tmp_path / "config.yaml").write_text(json.dumps(config))
+    (tmp_path / "in.jsonl").write_text("\n".join(json.dumps({"prompt_token_ids": prompt}) for prompt in PROMPTS))
+
+    def run(folder, *overrides, **training):
+        files = {"config": "config.yaml", "prompts": "in.jsonl", "output": folder}
+        flags = [f"--{flag}={tmp_path / name}" for flag, name in files.items()]
+        return main(["train", *flags, *overrides, *(f"training.{key}={value}" for key, value in training.items())])
+
+    return run
+
+
+def weights(folder):
+    return {name: tensor.astype(np.float32) for name, tensor in load_file(folder / "model.safetensors").items()}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"family": "dflash"},
+        {"family": "dflash2"},
+        {"family": "dspark", "markov": "rnn", "draft_vocab_size": 80},
+        {"family": "domino", "shifted": True, "state_size": 16},
+        {"family": "treeflash"},
+    ],
+    ids=lambda settings: settings["family"],
+)
+def test_a_trained_drafter_is_accepted_through_the_engine(train, tiny, naive, tmp_path, settings, capsys):
+    assert train("out", **settings) == 0
+    assert "Step 150: held-out loss" in capsys.readouterr().err
+    drafter = {"kind": "block", "model": str(tmp_path / "out"), "width": 2, "children": 2}
+    engine = Engine(load_model(tiny), {"drafter": drafter, "forest": {"budget": 6}, "engine": ENGINE})
+    results = engine.generate(PROMPTS, SamplingParams(max_tokens=13))
+    assert token_ids(results) == [naive.greedy(prompt, 13) for prompt in PROMPTS]
+    learnt = sorted(results, key=lambda result: result.rounds)[:4]  # one text is held out
+    assert tokens_per_round(learnt) > 2.4
+    if settings["family"] == "dflash2":
+        model, loading = pytest.importorskip("dflash.model").DFlash2DraftModel.from_pretrained(
+            tmp_path / "out", output_loading_info=True
+        )
+        assert not any(loading.values())
+        successors = model.candidate_selector.successor_codebook.weight.detach().float()
+        np.testing.assert_array_equal(successors, weights(tmp_path / "out")["candidate_selector.successor_codebook"])
+        assert successors.any()
+
+
+@pytest.mark.parametrize("family", ["dflash", "dflash2"])
+def test_training_runs_the_model_that_decoding_does(tmp_path, family):
+    random, anchors = np.random.default_rng(0), np.array([[1, 6, 9], [4, 4, 2]])
+    tables, streams = random.standard_normal((2, VOCAB, HIDDEN), np.float32), random.standard_normal((2, 3, 9, HIDDEN))
+    tensors = load_file(f"{write_drafter(tmp_path, family)}/model.safetensors")
+    tensors |= {"embed_tokens.weight": tables[0], "lm_head.weight": tables[1]}
+    shape = parse_block(FAMILIES[family][0], family, 2)
+
+    @jax.jit
+    def logits(taps):
+        drafter = assemble(tensors, shape, jnp.dtype("float32"), VOCAB)
+        return drafter.read(run_blocks(drafter.model.backbone, drafter.embed(jnp.arange(6)), taps, anchors), 6).logits
+
+    found = logits(np.concatenate([streams[:, tap] for tap in shape.taps], axis=2))
+    for block, (text, anchor) in enumerate(np.ndindex(anchors.shape)):
+        naive = NaiveBlock(tmp_path, family, tables, streams[text, :, : anchors[text, anchor]], block)
+        np.testing.assert_allclose(found[block], naive.base, atol=1e-4)
+
+
+def test_a_killed_run_resumes_to_the_same_weights_and_a_mesh_gives_them_too(train, tmp_path, monkeypatch, capsys):
+    settings = ("sampling.temperature=1", "training.steps=6", "training.checkpoint_every=2", "training.batch=8")
+    assert train("whole", *settings) == 0
+    chosen = optimise.Trainer._chosen
+
+    def interrupt(self, step, texts):
+        if step == 3:
+            raise KeyboardInterrupt
+        return chosen(self, step, texts)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(optimise.Trainer, "_chosen", interrupt)
+        assert train("killed", *settings) == 130
+    answers = tmp_path / "killed/answers.jsonl"
+    answers.write_bytes(answers.read_bytes()[:-200])
+    capsys.readouterr()
+    assert train("killed", *settings) == 0
+    assert [line[:6] for line in capsys.readouterr().err.splitlines() if line[:4] == "Step"] == ["Step 4", "Step 6"]
+    np.testing.assert_equal(weights(tmp_path / "killed"), weights(tmp_path / "whole"))
+
+    assert train("killed", *settings, learning_rate=0.5) == 2
+    assert "from a run with another 'learning_rate'" in capsys.readouterr().err
+
+    assert train("mesh", *settings, "mesh.data=8", f"--texts={tmp_path / 'whole'}", remember_states=False) == 0
+    for name, tensor in weights(tmp_path / "mesh").items():
+        assert np.abs(tensor - weights(tmp_path / "whole")[name]).mean() < 1e-3
+
+
+def test_a_head_on_a_frozen_backbone(train, tmp_path):
+    assert train("base", family="dflash", steps=2) == 0
+    assert train("head", family="treeflash", steps=3, backbone=tmp_path / "base", freeze_backbone=True) == 0
+    base, head = weights(tmp_path / "base"), weights(tmp_path / "head")
+    np.testing.assert_equal({name: head[f"model.{name}"] for name in base}, base)
+    assert head["ar_approximation.d.weight"].any()
+    assert train("other", family="domino", shifted=True, backbone=tmp_path / "base") == 2
+
+
+def test_the_target_invents_prompts(train, tmp_path):
+    talker = write_checkpoint(tmp_path / "talker", eos_token_id=list(range(0, 256, 12)))
+    assert train("out", f"target.model={talker}", family="dflash", steps=1, invent=6) == 0
+    invented, answers = (
+        [json.loads(line) for line in (tmp_path / f"out/{name}.jsonl").read_text().splitlines()]
+        for name in ("invented", "answers")
+    )
+    assert {load_model(talker).info.tokenizer.decode(line["prompt_token_ids"]) for line in invented} == {"<user>"}
+    assert len({tuple(line["token_ids"]) for line in invented}) == 6
+    assert len(answers) > len(PROMPTS)
+
+
+@pytest.mark.parametrize(
+    ("folder", "settings", "message"),
+    [
+        ("out", {"family": "dflash", "rank": 4}, "training.rank: is not a setting of dflash"),
+        ("out", {"freeze_backbone": True}, "needs training.backbone"),
+        ("out", {"draft_vocab_size": 50}, "cannot have a smaller draft_vocab_size"),
+        ("out", {"target_layers": "[0,2]"}, "must be below the 2 layers"),
+        ("model", {}, "already has config.json, which training would replace"),
+    ],
+)
+def test_refusals(train, tiny, tmp_path, folder, settings, message, capsys):
+    shutil.copytree(tiny, tmp_path / "model")
+    assert train(folder, **settings) == 2
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / folder / "answers.jsonl").exists()
