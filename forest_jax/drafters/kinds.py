@@ -177,7 +177,7 @@ KINDS: dict[str, type[_Kind]] = {"none": NoDrafter, "lm": LMKind, "block": Block
 def _validate(given: Any) -> _Kind:
     if not isinstance(given, Mapping):
         return given if isinstance(given, _Kind) else NoDrafter.model_validate(given)
-    if given and "kind" not in given:
+    if given.keys() - {"kind"} and not given.get("kind"):
         raise refusal("kind", f"is required; choose from {', '.join(KINDS)}")
     kind = str(given.get("kind") or "none")
     if kind not in KINDS:

@@ -78,3 +78,8 @@ def test_overrides(tmp_path):
         ("\n", "a"),
     ]
     assert load("chat.variables.enable_thinking=false").chat.variables == {"enable_thinking": False}
+
+
+def test_an_empty_kind_does_not_turn_the_drafter_off():
+    with pytest.raises(InputError, match=r"drafter\.kind: is required"):
+        load_config({"drafter": {"kind": None, "model": "some/drafter"}})
