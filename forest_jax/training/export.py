@@ -1,6 +1,7 @@
 """A new drafter's `config.json` and tensors, in the layout in which its family is published."""
 
 import json
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -82,4 +83,5 @@ def export(folder: Path, config: dict[str, Any], tensors: Tensors) -> None:
         del stored["lm_head.weight"]
     save_file(stored, folder / "model.safetensors.partial", metadata={"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    shutil.copymode(folder / "config.json", folder / "model.safetensors.partial")  # it was written for its owner alone
     (folder / "model.safetensors.partial").replace(folder / "model.safetensors")
