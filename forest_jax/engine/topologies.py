@@ -11,7 +11,7 @@ from jax.experimental import topologies
 from forest_jax.errors import InputError, first_line, nearest
 
 # The memory that the compiler lets a program use on one device, in GiB.
-_TPUS = {"v5e": 15.75, "v5p": 95.74, "v6e": 31.24, "tpu7x": 94.74}
+_TPUS = {"v5e": 15.75, "v5p": 95.73, "v6e": 31.24, "tpu7x": 94.74}
 _MOST_DEVICES = 1024
 
 # Without these, libtpu asks a cloud metadata server about the machine when it loads.
