@@ -8,10 +8,21 @@ from collections.abc import Iterator
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
+from jax.sharding import Mesh
 
 from pallas_kernels.native.build import cache_root, make_writable, processor_id
 
 logger = logging.getLogger(__name__)
+
+
+def prepare_cache(mesh: Mesh, *, wanted: bool) -> None:
+    """Before anything is compiled for a mesh."""
+    if mesh.is_multi_process and mesh.devices.flat[0].platform == "cpu":
+        # XLA runs the collectives of a cached CPU program in any order, and hosts match theirs by order alone.
+        jax.config.update("jax_enable_compilation_cache", False)
+        compilation_cache.reset_cache()
+    elif wanted:
+        use_persistent_cache()
 
 
 @functools.cache

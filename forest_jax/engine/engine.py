@@ -12,7 +12,7 @@ from forest_jax.config_file import ConfigSource, load_config
 from forest_jax.drafters.kinds import Weights
 from forest_jax.drafters.protocol import Drafter
 from forest_jax.engine import setup, sizing
-from forest_jax.engine.compilation import CompileCounter, use_persistent_cache
+from forest_jax.engine.compilation import CompileCounter, prepare_cache
 from forest_jax.engine.devices import spare_memory
 from forest_jax.engine.intake import Intake, Prompt
 from forest_jax.engine.loop import Loop
@@ -58,8 +58,7 @@ class Engine:
         mesh = pick_mesh(config.mesh, model.mesh if mesh is None else mesh)
         setup.check_loaded(model, config.engine, mesh)
         check_divides(model.info.architecture, model.info.name, *mesh.devices.shape)
-        if config.engine.compilation_cache:
-            use_persistent_cache()
+        prepare_cache(mesh, wanted=config.engine.compilation_cache)
         models = setup.assemble_models(config, model, drafter, setup.make_loader(config.engine, mesh, progress))
         capacity = sizing.agreed_capacity(config.engine, model, models, spare_memory(mesh.local_devices))
         buckets = sizing.plan_buckets(config, model, models, capacity)

@@ -9,7 +9,7 @@ from jax.sharding import Mesh, NamedSharding
 from forest_jax.config import Config, EngineConfig, MeshConfig, TargetConfig
 from forest_jax.drafters.kinds import NoDrafter, Weights
 from forest_jax.drafters.protocol import Drafter
-from forest_jax.engine.compilation import use_persistent_cache
+from forest_jax.engine.compilation import prepare_cache
 from forest_jax.engine.mesh import pick_mesh
 from forest_jax.engine.sizing import budget_share, smallest_capacity
 from forest_jax.errors import InputError
@@ -74,8 +74,7 @@ def load_target(config: Config, mesh: Mesh, progress: Progress) -> Model:
     loader = make_loader(config.engine, mesh, progress)
     dtype: Any = loader.needs(info.architecture, config.target.dtype).dtype.name
     config.drafter.check(info, dtype, loader)
-    if config.engine.compilation_cache:
-        use_persistent_cache()
+    prepare_cache(mesh, wanted=config.engine.compilation_cache)
     return loader.load(info, dtype)
 
 

@@ -64,6 +64,8 @@ def test_two_hosts_give_the_tokens_of_one_device(tmp_path):
             "JAX_PLATFORMS": "cpu",
             "JAX_NUM_CPU_DEVICES": "2",
             "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+            "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache"),
+            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
         }
         return subprocess.Popen([sys.executable, "-c", HOST, json.dumps(commands)], env=environment, **options)
 
@@ -78,6 +80,7 @@ def test_two_hosts_give_the_tokens_of_one_device(tmp_path):
         assert "the hosts differ in their prompts or sampling settings" in errors
         assert "the hosts differ in their weights" in errors
         assert "the hosts are not at the same step" in errors
+    assert not list(tmp_path.glob("cache/*")), "a second start would load programs whose collectives are unordered"
 
     params = [SamplingParams(temperature=i % 2, seed=i, max_tokens=16) for i in range(len(PROMPTS))]
     for name, folder in folders.items():
