@@ -69,6 +69,7 @@ class ForestConfig(Section):
     budget: int = Field(default=15, ge=0, le=8192)
     shared: bool = True
     branching: bool = True
+    threshold: float = Field(default=0, ge=0, le=1)
 
     @field_validator("budget", mode="before")
     @classmethod
@@ -140,6 +141,7 @@ class TrainingConfig(Section):
     family: Literal["dflash", "dflash2", "dspark", "domino", "treeflash"] = "dflash2"
     layers: int = Field(default=2, ge=1, le=64)
     mlp_size: Annotated[_Size | None, AUTO] = None
+    kv_heads: Annotated[_Size | None, AUTO] = None
     block_size: int = Field(default=8, ge=2, le=64)
     shifted: Annotated[bool | None, AUTO] = None
     target_layers: Annotated[Annotated[tuple[Annotated[int, Field(ge=0)], ...], Field(min_length=1)] | None, AUTO] = (
@@ -151,7 +153,9 @@ class TrainingConfig(Section):
     draft_vocab_size: Annotated[_Size | None, AUTO] = None
     backbone: str | None = Field(default=None, min_length=1)
     freeze_backbone: bool = False
+    link_backbone: bool = False
     invent: int = Field(default=0, ge=0, le=1 << 24)
+    openings: tuple[str, ...] = Field(default=("",), min_length=1)
     steps: int = Field(default=2000, ge=1, le=_INT32_MAX)
     batch: _Size = 4
     anchors: _Size = 32
@@ -170,6 +174,10 @@ class TrainingConfig(Section):
                 raise refusal(key, f"is not a setting of {self.family}")
         if self.freeze_backbone and (self.backbone is None or self.family == "dflash"):
             raise refusal("freeze_backbone", "needs training.backbone, and a family with a head to train")
+        if self.link_backbone and not self.freeze_backbone:
+            raise refusal("link_backbone", "needs training.freeze_backbone")
+        if self.openings != ("",) and not self.invent:
+            raise refusal("openings", "needs training.invent")
         return self
 
 
@@ -177,6 +185,7 @@ class Config(Section):
     """A whole run."""
 
     version: Literal[1] = 1
+    method: str | None = None
     target: TargetConfig | None = None
     drafter: DrafterConfig = NoDrafter()
     forest: ForestConfig = ForestConfig()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from forest_jax.config import SamplingParams
+from forest_jax.config import SamplingParams, TrainingConfig
 from forest_jax.engine.engine import Engine
 from forest_jax.engine.intake import Prompt
 from forest_jax.errors import InputError
@@ -25,19 +25,24 @@ class Text(NamedTuple):
 
 
 def invent_prompts(
-    engine: Engine, target: ModelInfo, count: int, seed: int, file: Path, progress: Progress
+    engine: Engine, target: ModelInfo, settings: TrainingConfig, seed: int, file: Path, progress: Progress
 ) -> list[str]:
     """Let the target write the user's turn, as Magpie does (Xu et al.). Those that it does not finish are dropped."""
-    if not count:
+    if not (count := settings.invent):
         return []
     tokenizer = target.tokenizer
     if tokenizer is None or tokenizer.chat_template is None:
         raise InputError(f"training.invent needs a chat template, which {target.name} lacks")
     first, second = (tokenizer.encode_chat([{"role": "user", "content": word}], {}) for word in ("Apple", "Why"))
-    opening = first[: next(i for i, pair in enumerate(zip(first, second, strict=False)) if pair[0] != pair[1])]
+    header = first[: next(i for i, pair in enumerate(zip(first, second, strict=False)) if pair[0] != pair[1])]
     params = [SamplingParams(temperature=1, max_tokens=_INVENTED_TOKENS, seed=seed << 32 | i) for i in range(count)]
-    lines = _generate(engine, [opening] * count, params, file, "Inventing prompts", progress)
-    texts = (tokenizer.decode(line["token_ids"]).strip() for line in lines if line["finish_reason"] == "stop")
+    openings = [tokenizer.encode(opening, add_special_tokens=False) for opening in settings.openings]
+    prompts = [header + openings[index % len(openings)] for index in range(count)]
+    lines = _generate(engine, prompts, params, file, "Inventing prompts", progress)
+    turns = (
+        line["prompt_token_ids"][len(header) :] + line["token_ids"] for line in lines if line["finish_reason"] == "stop"
+    )
+    texts = (tokenizer.decode(turn).strip() for turn in turns)
     return list(dict.fromkeys(filter(None, texts)))
 
 

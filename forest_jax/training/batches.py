@@ -1,7 +1,10 @@
 """Batches of texts with the target's hidden states, and the anchors to draft from."""
 
 import functools
+import hashlib
+import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -10,6 +13,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
+from forest_jax.errors import InputError
 from forest_jax.flat import Flat
 from forest_jax.forest.packing import pack_known
 from forest_jax.models.cache import Capacity, Layout
@@ -34,31 +38,57 @@ class Examples(NamedTuple):
 
 
 class Batcher:
-    """With `remember`, each text passes through the target once, and its states stay in the host's memory."""
+    """With a `folder`, each text passes through the target once, and its states are kept there for any later run."""
 
-    def __init__(self, target: Model, taps: tuple[int, ...], texts: Sequence[Text], *, remember: bool) -> None:
+    def __init__(self, target: Model, taps: tuple[int, ...], texts: Sequence[Text], folder: Path | None) -> None:
         self._decoder, self._mesh, self._taps, self._texts = Flat(target.decoder), target.mesh, taps, texts
-        self._length = -(-max(len(text.tokens) for text in texts) // 16) * 16
-        self._memory: dict[int, np.ndarray] | None = {} if remember else None
+        self._folder = folder and folder / "-".join(map(str, ("states", *taps)))
 
     def __call__(self, chosen: Sequence[int], anchors: int, random: np.random.Generator) -> Examples:
-        tokens, places = np.full((len(chosen), self._length), -1, np.int32), []
-        for row, (text, prompt_length) in enumerate(self._texts[index] for index in chosen):
+        texts = [self._texts[index] for index in chosen]
+        tokens, places = np.full((len(texts), _bucket(max(len(text.tokens) for text in texts))), -1, np.int32), []
+        for row, (text, prompt_length) in enumerate(texts):
             tokens[row, : len(text)] = text
             places.append(np.resize(random.permutation(np.arange(prompt_length, len(text) - 1)), anchors))
-        return Examples(tokens, self._states(chosen, tokens), np.array(places, np.int32))  # type: ignore[arg-type]
+        return Examples(tokens, self._states(tokens), np.array(places, np.int32))  # type: ignore[arg-type]
 
-    def _states(self, chosen: Sequence[int], tokens: np.ndarray) -> Array | np.ndarray:
-        if self._memory is None:
+    def _states(self, tokens: np.ndarray) -> Array | np.ndarray:
+        if self._folder is None:
             return _target_states(self._decoder, tokens, self._taps, self._mesh)
-        if any(new := [index not in self._memory for index in chosen]):
-            unseen = np.where(np.array(new)[:, None], tokens, -1)
-            states = np.asarray(_target_states(self._decoder, unseen, self._taps, self._mesh))
-            for row, index in enumerate(chosen):
-                if new[row]:
-                    self._memory[index] = states[row, : len(self._texts[index].tokens)].copy()
-        held = [self._memory[index] for index in chosen]
-        return np.stack([np.pad(states, ((0, self._length - len(states)), (0, 0))) for states in held])
+        texts = [row[row >= 0].astype("<i4") for row in tokens]
+        files = [self._folder / f"{hashlib.sha256(text.tobytes()).hexdigest()[:32]}.npy" for text in texts]
+        if (new := np.array([not file.exists() for file in files])).any():
+            states = np.asarray(
+                _target_states(self._decoder, np.where(new[:, None], tokens, -1), self._taps, self._mesh)
+            )
+            for row in np.flatnonzero(new):
+                _save(files[row], states[row, : len(texts[row])])
+        held = map(_load, files)
+        return np.stack([np.pad(bits, ((0, tokens.shape[1] - len(bits)), (0, 0))) for bits in held]).view(jnp.bfloat16)
+
+
+def _bucket(length: int) -> int:
+    """Each length costs a compile, so there are four for each doubling."""
+    step = max(1 << max(length.bit_length() - 3, 0), 32)
+    return -(-length // step) * step
+
+
+def _save(file: Path, states: np.ndarray) -> None:
+    """As bits, since NumPy's format has no bfloat16. A kill leaves no half of a file."""
+    partial = file.with_suffix(f".{os.getpid()}.npy")
+    try:
+        file.parent.mkdir(exist_ok=True)
+        np.save(partial, states.view(np.uint16))
+        partial.replace(file)
+    except OSError as error:
+        raise InputError(f"cannot write to {file.parent}: {error}; or set training.remember_states=false") from error
+
+
+def _load(file: Path) -> np.ndarray:
+    try:
+        return np.load(file)
+    except (ValueError, EOFError):
+        raise InputError(f"{file} is damaged; delete it to compute it again") from None
 
 
 @functools.partial(jax.jit, static_argnames=("taps", "mesh"))

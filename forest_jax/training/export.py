@@ -1,6 +1,8 @@
 """A new drafter's `config.json` and tensors, in the layout in which its family is published."""
 
 import json
+import math
+import os
 import shutil
 from pathlib import Path
 from typing import Any
@@ -10,30 +12,34 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from forest_jax.config import TrainingConfig
+from forest_jax.drafters.block.config import LINK_VERSION, VOCABULARY_TENSORS, BlockShape
 from forest_jax.errors import InputError
-from forest_jax.models.architecture import AttentionShape
+from forest_jax.models.architecture import AttentionShape, MLPShape
 from forest_jax.models.model import ModelInfo
 from forest_jax.training.student import Tensors
 
 _CLASSES = {"dflash": "DFlash", "dflash2": "DFlash2", "dspark": "DSpark", "domino": "Domino", "treeflash": "TreeFlash"}
 
 
-def new_config(settings: TrainingConfig, target: ModelInfo, mask_token: int) -> dict[str, Any]:
-    """Sizes that the settings leave open follow the target."""
+def new_config(settings: TrainingConfig, target: ModelInfo, start: BlockShape | None) -> dict[str, Any]:
+    """Sizes that the settings leave open follow the drafter that the run starts from, or else the target."""
+    settings = settings if start is None else _like(start, settings)
     architecture, family = target.architecture, settings.family
     layers, attention = len(architecture.layers), architecture.first(AttentionShape) or AttentionShape(8, 2, 64)
     taps = settings.target_layers or sorted({round(layers * share) for share in (0.1, 0.4, 0.7, 0.9)} - {layers})
     if max(taps) >= layers:
         raise InputError(f"training.target_layers must be below the {layers} layers of {target.name}")
-    options: dict[str, Any] = {"mask_token_id": mask_token, "target_layer_ids": list(taps)}
+    options: dict[str, Any] = {
+        "mask_token_id": start.mask_token if start else _mask_token(target),
+        "target_layer_ids": list(taps),
+    }
+    convolution = start and start.convolution
+    if family == "dflash2" and not convolution:
+        convolution = 2, math.gcd(16, architecture.hidden_size)
+    if convolution:
+        options |= {"conv_kernel_size": convolution[0], "conv_group_size": convolution[1]}
     if family == "dflash2":
-        group = next(size for size in (16, 8, 4, 2, 1) if architecture.hidden_size % size == 0)
-        options |= {
-            "conv_kernel_size": 2,
-            "conv_group_size": group,
-            "selector_rank": settings.rank,
-            "selector_top_k": 16,
-        }
+        options |= {"selector_rank": settings.rank, "selector_top_k": 16}
     elif family == "dspark":
         options |= {"projector_type": family, "markov_rank": settings.rank, "markov_head_type": settings.markov}
         options |= {"enable_confidence_head": True, "confidence_head_with_markov": True}
@@ -53,7 +59,7 @@ def new_config(settings: TrainingConfig, target: ModelInfo, mask_token: int) -> 
         "num_hidden_layers": settings.layers,
         "layer_types": ["full_attention"] * settings.layers,
         "num_attention_heads": attention.heads,
-        "num_key_value_heads": attention.kv_heads,
+        "num_key_value_heads": settings.kv_heads or attention.kv_heads,
         "head_dim": attention.head_dim,
         "max_position_embeddings": architecture.max_positions,
         "rms_norm_eps": 1e-6,
@@ -72,15 +78,40 @@ def new_config(settings: TrainingConfig, target: ModelInfo, mask_token: int) -> 
     return config
 
 
-def export(folder: Path, config: dict[str, Any], tensors: Tensors) -> None:
-    """The target's tables are left out, but for the rows of a smaller vocabulary."""
-    stored = {name: np.asarray(tensor).astype(jnp.bfloat16) for name, tensor in tensors.items() if name != "d2t"}
-    del stored["embed_tokens.weight"]
-    if "d2t" in tensors:
+def _like(start: BlockShape, settings: TrainingConfig) -> TrainingConfig:
+    attention, mlp = start.body.first(AttentionShape), start.body.first(MLPShape)
+    assert attention is not None
+    assert mlp is not None
+    theirs = {
+        "layers": len(start.body.layers),
+        "mlp_size": mlp.size,
+        "kv_heads": attention.kv_heads,
+        "block_size": start.rows,
+        "shifted": start.shifted,
+        "target_layers": tuple(tap - 1 for tap in start.taps),
+        "draft_vocab_size": start.draft_vocab_size,
+    }
+    given = settings.model_dump(exclude_unset=True, exclude_none=True)
+    return settings.model_copy(update={key: value for key, value in theirs.items() if key not in given})
+
+
+def _mask_token(target: ModelInfo) -> int:
+    """One that texts hardly ever hold: the last special token, or else the last token."""
+    special = set(target.tokenizer.special_ids.values()) - target.eos_ids if target.tokenizer else set()
+    return max(special, default=target.vocab_size - 1)
+
+
+def export(folder: Path, config: dict[str, Any], shape: BlockShape, tensors: Tensors, link: Path | None) -> None:
+    """The target's tables are left out, but for the rows of a smaller vocabulary. So is all that `link` holds."""
+    left_out = {"embed_tokens.weight", "d2t"} if "d2t" in tensors else {"embed_tokens.weight", "lm_head.weight"}
+    if link is not None:
+        left_out |= {*filter(shape.backbone_name, tensors), *VOCABULARY_TENSORS}
+        path = Path(os.path.relpath(link.resolve(), folder.resolve())).as_posix()
+        config = config | {"linked_backbone": {"version": LINK_VERSION, "folder": path}}
+    stored = {name: np.asarray(tensor).astype(jnp.bfloat16) for name, tensor in tensors.items() if name not in left_out}
+    if "d2t" in tensors and link is None:
         offsets = np.asarray(tensors["d2t"], np.int64)
         stored |= {"d2t": offsets, "t2d": np.isin(np.arange(config["vocab_size"]), offsets + np.arange(len(offsets)))}
-    else:
-        del stored["lm_head.weight"]
     save_file(stored, folder / "model.safetensors.partial", metadata={"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
     shutil.copymode(folder / "config.json", folder / "model.safetensors.partial")  # it was written for its owner alone

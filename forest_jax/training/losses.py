@@ -35,10 +35,8 @@ def evaluate(drafter: BlockDrafter, examples: Examples, decay: float, progress: 
     if isinstance(head, SelectorShape):
         listed, columns = lax.top_k(lax.stop_gradient(base), min(head.top_k, shape.draft_vocab_size))
         positions = positions._replace(logits=listed, columns=columns)
-    logits, offered = (
-        _along_paths(drafter, positions, parents),
-        tokens if positions.columns is None else positions.columns,
-    )
+    logits = _along_paths(drafter, positions, parents)
+    offered = tokens if positions.columns is None else tokens[positions.columns]
 
     def teacher() -> Array:
         states = final[text, place[..., :-1]].reshape(labels.size, -1)
@@ -63,9 +61,8 @@ def evaluate(drafter: BlockDrafter, examples: Examples, decay: float, progress: 
         )
 
     weights = (labels >= 0) * jnp.exp(-jnp.arange(shape.depth) / decay)
-    guesses = jnp.take_along_axis(jnp.broadcast_to(offered, logits.shape), logits.argmax(2, keepdims=True), axis=2)[
-        ..., 0
-    ]
+    best = logits.argmax(2, keepdims=True)
+    guesses = jnp.take_along_axis(jnp.broadcast_to(offered, logits.shape), best, axis=2)[..., 0]
     return Outcome((weights * losses).sum() / weights.sum(), 1 + jnp.cumprod(guesses == labels, axis=1).sum(1).mean())
 
 

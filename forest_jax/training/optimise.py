@@ -1,4 +1,4 @@
-"""The training loop: AdamW on data-parallel batches, with checkpoints from which a run resumes to the same weights."""
+"""The training loop: Adam on data-parallel batches, with checkpoints from which a run resumes to the same weights."""
 
 import functools
 import math
@@ -29,12 +29,18 @@ Report = Callable[[int, float, float], None]
 class Trainer:
     """The first `held_out` texts are never trained on. A step's batch follows from the seed and its number alone."""
 
-    def __init__(self, settings: TrainingConfig, shape: BlockShape, vocab_size: int, mesh: Mesh) -> None:
+    def __init__(
+        self, settings: TrainingConfig, shape: BlockShape, vocab_size: int, mesh: Mesh, step_scales: Tensors
+    ) -> None:
+        """`step_scales` multiplies the updates of the tensors that it names."""
         self.settings, self.shape, self.vocab_size, self.mesh = settings, shape, vocab_size, mesh
         self.dtype = jnp.dtype("float32" if mesh.devices.flat[0].platform == "cpu" else "bfloat16")
         warm_up = math.ceil(0.04 * settings.steps)
         rate = optax.warmup_cosine_decay_schedule(0, settings.learning_rate, warm_up, settings.steps + 1)
-        self.optimiser = optax.chain(optax.clip_by_global_norm(1), optax.adamw(rate, b2=0.95, weight_decay=0))
+        rescale = optax.stateless(
+            lambda updates, _: {name: step * step_scales.get(name, 1) for name, step in updates.items()}
+        )
+        self.optimiser = optax.chain(optax.clip_by_global_norm(1), optax.adam(rate, b2=0.99), rescale)
 
     def run(
         self,

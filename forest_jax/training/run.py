@@ -8,21 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from forest_jax.config import Config, SamplingParams, TrainingConfig
+from forest_jax.config import Config, SamplingParams
 from forest_jax.drafters.block.checkpoint import BlockSource
-from forest_jax.drafters.block.config import BlockShape, parse_block
+from forest_jax.drafters.block.config import parse_block
 from forest_jax.engine import setup
 from forest_jax.engine.engine import Engine
 from forest_jax.engine.intake import Prompt
 from forest_jax.engine.mesh import pick_mesh
 from forest_jax.errors import InputError
 from forest_jax.models.hub import read_json
-from forest_jax.models.model import ModelInfo, Progress
-from forest_jax.training.answers import Text, answer, invent_prompts
+from forest_jax.models.model import Progress
+from forest_jax.training.answers import answer, invent_prompts
 from forest_jax.training.batches import Batcher
 from forest_jax.training.export import export, new_config
 from forest_jax.training.optimise import Report, Trainer
-from forest_jax.training.student import Tensors, initial_tensors
+from forest_jax.training.starting import borrowed_backbone, table_scales, tap_scales, target_tables
+from forest_jax.training.student import initial_tensors
 
 _VERSION = 1
 
@@ -43,12 +44,17 @@ def train(
     mesh = pick_mesh(config.mesh)
     info = setup.inspect_target(config, *mesh.devices.shape)
     start = BlockSource.inspect(settings.backbone, info) if settings.backbone else None
-    drafter_config = new_config(settings, info, start.shape.mask_token if start else _mask_token(info))
+    drafter_config = new_config(settings, info, start.shape if start else None)
     shape = parse_block(drafter_config, "training", len(info.architecture.layers))
-    trained, fixed = _starting_tensors(settings, shape, start)
+    borrowed = borrowed_backbone(start, shape, settings) if start else {}
+    link = Path(str(settings.backbone)).expanduser() if settings.link_backbone else None
+    if link is not None and not link.is_dir():
+        raise InputError("training.link_backbone needs a training.backbone that is a folder")
 
     sources = config.model_dump(mode="json", include={"target", "sampling", "chat"})
-    sources |= {"prompts": zlib.crc32(repr((prompts, params)).encode()), "invent": settings.invent}
+    sources |= {
+        "prompts": zlib.crc32(repr((prompts, params)).encode()),
+    } | settings.model_dump(mode="json", include={"invent", "openings"})
     _claim(texts_folder, "texts.json", sources)
     _claim(
         output,
@@ -59,7 +65,7 @@ def train(
     target = setup.load_target(config, mesh, progress)
     engine = Engine(target, config.model_copy(update={"target": None}), progress=progress)
     invented = invent_prompts(
-        engine, info, settings.invent, config.sampling.seed or 0, texts_folder / "invented.jsonl", progress
+        engine, info, settings, config.sampling.seed or 0, texts_folder / "invented.jsonl", progress
     )
     texts = answer(
         engine, [*prompts, *invented], [*params, *[None] * len(invented)], texts_folder / "answers.jsonl", progress
@@ -69,17 +75,18 @@ def train(
         raise InputError(f"training needs at least 2 answers of 2 tokens or more, and has {len(texts)}")
     texts = [texts[index] for index in np.random.default_rng(0).permutation(len(texts))]
 
-    fixed |= _target_tables(info, shape, texts)
     on_cpu = mesh.devices.flat[0].platform == "cpu"
-    batcher = Batcher(
-        target, shape.taps, texts, remember=on_cpu if settings.remember_states is None else settings.remember_states
+    remember = on_cpu if settings.remember_states is None else settings.remember_states
+    batcher = Batcher(target, shape.taps, texts, texts_folder if remember else None)
+    scales = tap_scales(
+        batcher(np.resize(range(len(texts)), settings.batch).tolist(), 1, np.random.default_rng(0)), shape
     )
-    trainer = Trainer(settings, shape, info.vocab_size, mesh)
-    export(
-        output,
-        drafter_config,
-        fixed | trainer.run(trained, fixed, batcher, len(texts), output / "checkpoints", progress, report),
-    )
+    new, fuse = initial_tensors(shape, settings.seed), f"{shape.prefix}fc.weight"
+    tensors = new | {fuse: new[fuse] * scales} | target_tables(info, shape, texts) | borrowed
+    trained = {name: tensors.pop(name) for name in new if not (settings.freeze_backbone and name in borrowed)}
+    trainer = Trainer(settings, shape, info.vocab_size, mesh, table_scales(new) | {fuse: scales})
+    trained = trainer.run(trained, tensors, batcher, len(texts), output / "checkpoints", progress, report)
+    export(output, drafter_config, shape, tensors | trained, link)
 
 
 def _claim(folder: Path, name: str, settings: dict[str, Any]) -> None:
@@ -104,47 +111,3 @@ _CONTENTS = {
     "texts.json": ("answers.jsonl", "invented.jsonl"),
     "training.json": ("config.json", "model.safetensors", "checkpoints"),
 }
-
-
-def _mask_token(target: ModelInfo) -> int:
-    """One that texts hardly ever hold: the last special token, or else the last token."""
-    special = set(target.tokenizer.special_ids.values()) - target.eos_ids if target.tokenizer else set()
-    return max(special, default=target.vocab_size - 1)
-
-
-def _starting_tensors(
-    settings: TrainingConfig, shape: BlockShape, start: BlockSource | None
-) -> tuple[Tensors, Tensors]:
-    """Those to train, and those to leave as they are."""
-    tensors = initial_tensors(shape, settings.seed)
-    if start is None:
-        return tensors, {}
-    theirs, checkpoint = start.open_weights()
-    for key in ("rows", "shifted", "taps", "convolution", "causal"):
-        if getattr(theirs, key) != getattr(shape, key):
-            raise InputError(
-                f"training.backbone has {key}={getattr(theirs, key)}, but these settings give {getattr(shape, key)}"
-            )
-    if (theirs.body.layers, theirs.body.rope) != (shape.body.layers, shape.body.rope):
-        raise InputError("training.backbone has other layers than training.layers and training.mlp_size give")
-    backbone = {}
-    for name in tensors:
-        if (inner := name.removeprefix(shape.prefix)).startswith(("fc.", "hidden_norm.", "norm.", "layers.")):
-            stored = checkpoint.stored[theirs.prefix + inner]
-            backbone[name] = np.array(stored.read(range(stored.shape[0])), np.float32)
-    if not settings.freeze_backbone:
-        return tensors | backbone, {}
-    return {name: tensor for name, tensor in tensors.items() if name not in backbone}, backbone
-
-
-def _target_tables(target: ModelInfo, shape: BlockShape, texts: Sequence[Text]) -> Tensors:
-    """Its embedding and output head. A smaller vocabulary takes the answers' commonest tokens."""
-    checkpoint, size = target.open_weights(), target.architecture.vocab_size
-    names = checkpoint.architecture.names
-    embedding = checkpoint.stored[f"{names.prefixes[0]}.{names.embedding}.weight"]
-    output = checkpoint.stored.get("lm_head.weight", embedding)
-    counts = np.bincount([token for text in texts for token in text.tokens[text.prompt_length :]], minlength=size)
-    tokens = np.sort(np.argsort(-counts, kind="stable")[: shape.draft_vocab_size])
-    tables = {"embed_tokens.weight": embedding.read(range(size)), "lm_head.weight": output.read(tokens)}
-    offsets = {"d2t": (tokens - np.arange(len(tokens))).astype(np.int32)} if len(tokens) < size else {}
-    return {name: np.array(table, np.float32) for name, table in tables.items()} | offsets

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from forest_jax.drafters.beam import Beam
 from forest_jax.drafters.block.backbone import Backbone
-from forest_jax.drafters.block.config import BlockShape
+from forest_jax.drafters.block.config import VOCABULARY_TENSORS, BlockShape
 from forest_jax.drafters.block.drafter import BlockDrafter, Scoring
 from forest_jax.drafters.block.heads import by_token
 from forest_jax.drafters.block.model import BlockModel
@@ -25,9 +25,11 @@ from forest_jax.models.weights import WeightSpec
 
 Tensors = dict[str, Any]
 
-# Zeros, so that a new head or convolution starts by changing nothing.
+# Zeros, so that a new sublayer, head or convolution starts by changing nothing.
 _SILENT = (
     "bias",
+    "o_proj.weight",
+    "down_proj.weight",
     "successor_codebook",
     "markov_w2.weight",
     "embed_proj.2.weight",
@@ -42,7 +44,7 @@ def initial_tensors(shape: BlockShape, seed: int) -> Tensors:
     for name, size in expected_tensors(
         shape.body, functools.partial(BlockModel, shape=shape, vocabulary=WHOLE)
     ).items():
-        if name in ("d2t", "lm_head.weight"):
+        if name in VOCABULARY_TENSORS:
             continue
         if name.endswith(_SILENT):
             tensors[name] = np.zeros(size, np.float32)

@@ -126,16 +126,37 @@ def test_a_head_on_a_frozen_backbone(train, tmp_path):
     assert train("other", family="domino", shifted=True, backbone=tmp_path / "base") == 2
 
 
+def test_a_linked_head_takes_its_sizes_and_tensors_from_the_backbones_folder(train, tiny, tmp_path):
+    assert train("base", family="dflash2", shifted=True, kv_heads=4, draft_vocab_size=80, steps=60) == 0
+    head = {"family": "treeflash", "steps": 3, "backbone": tmp_path / "base", "freeze_backbone": True}
+    assert train("copied", f"--texts={tmp_path / 'base'}", **head) == 0
+    assert train("linked", f"--texts={tmp_path / 'base'}", **head, link_backbone=True) == 0
+    assert all(name.startswith("ar_approximation.") for name in weights(tmp_path / "linked"))
+    for name in ("base", "linked"):
+        shutil.move(tmp_path / name, tmp_path / "moved" / name)
+    copied, linked = (
+        Engine(load_model(tiny), {"method": "treeflash", "drafter": {"model": str(tmp_path / name)}, "engine": ENGINE})
+        for name in ("copied", "moved/linked")
+    )
+    np.testing.assert_equal(*(jax.device_get(jax.tree.leaves(e._loop.runner.models.drafter)) for e in (copied, linked)))
+    assert tokens_per_round(linked.generate(PROMPTS, SamplingParams(max_tokens=13))) > 1.5
+
+
 def test_the_target_invents_prompts(train, tmp_path):
     talker = write_checkpoint(tmp_path / "talker", eos_token_id=list(range(0, 256, 12)))
-    assert train("out", f"target.model={talker}", family="dflash", steps=1, invent=6) == 0
+    assert train("out", f"target.model={talker}", family="dflash", steps=1, invent=6, openings='["", Why]') == 0
     invented, answers = (
         [json.loads(line) for line in (tmp_path / f"out/{name}.jsonl").read_text().splitlines()]
         for name in ("invented", "answers")
     )
-    assert {load_model(talker).info.tokenizer.decode(line["prompt_token_ids"]) for line in invented} == {"<user>"}
+    assert {load_model(talker).info.tokenizer.decode(line["prompt_token_ids"]) for line in invented} == {
+        "<user>",
+        "<user>Why",
+    }
     assert len({tuple(line["token_ids"]) for line in invented}) == 6
-    assert len(answers) > len(PROMPTS)
+    assert any(
+        load_model(talker).info.tokenizer.decode(line["prompt_token_ids"])[:9] == "<user>Why" for line in answers
+    )
 
 
 @pytest.mark.parametrize(
@@ -143,7 +164,8 @@ def test_the_target_invents_prompts(train, tmp_path):
     [
         ("out", {"family": "dflash", "rank": 4}, "training.rank: is not a setting of dflash"),
         ("out", {"freeze_backbone": True}, "needs training.backbone"),
-        ("out", {"draft_vocab_size": 50}, "cannot have a smaller draft_vocab_size"),
+        ("out", {"link_backbone": True}, "needs training.freeze_backbone"),
+        ("out", {"openings": "[Why]"}, "needs training.invent"),
         ("out", {"target_layers": "[0,2]"}, "must be below the 2 layers"),
         ("model", {}, "already has config.json, which training would replace"),
     ],

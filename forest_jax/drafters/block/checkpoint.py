@@ -2,15 +2,16 @@
 
 import functools
 from dataclasses import dataclass, replace
+from pathlib import Path
 
-from forest_jax.drafters.block.config import BlockShape, check_target, parse_block
+from forest_jax.drafters.block.config import VOCABULARY_TENSORS, BlockShape, check_target, parse_block
 from forest_jax.drafters.block.model import BlockModel
 from forest_jax.errors import InputError
 from forest_jax.forest.shards import TENSOR, WHOLE, Shards
 from forest_jax.models.checkpoint import Checkpoint, check_tensors, expected_tensors
 from forest_jax.models.hub import locate, read_json
 from forest_jax.models.model import DType, Loader, ModelInfo
-from forest_jax.models.tensors import list_tensors
+from forest_jax.models.tensors import Stored, list_tensors
 
 
 @dataclass(frozen=True)
@@ -37,11 +38,22 @@ class BlockSource:
         stored = list_tensors(folder, shape.body.fp8_block)
         stored = {name.replace("_codebook.weight", "_codebook"): tensor for name, tensor in stored.items()}
         stored.pop("t2d", None)  # the inverse of d2t
+        if shape.backbone_folder is not None:
+            stored = self._linked_tensors(folder / shape.backbone_folder) | stored
         reduced = shape.draft_vocab_size < shape.body.vocab_size
         shape = replace(shape, own_tables=("embed_tokens.weight" in stored, reduced or "lm_head.weight" in stored))
         build = functools.partial(BlockModel, shape=shape, vocabulary=WHOLE)
         check_tensors(folder, stored, expected_tensors(shape.body, build), integers=("d2t",))
         return shape, Checkpoint(shape.body, stored)
+
+    def _linked_tensors(self, folder: Path) -> dict[str, Stored]:
+        if not folder.is_dir():
+            raise InputError(f"{self.name} is a head alone, and the folder of its backbone is missing: {folder}")
+        return {
+            name if name in VOCABULARY_TENSORS else self.shape.prefix + inner: tensor
+            for name, tensor in list_tensors(folder, None).items()
+            if self.shape.backbone_name(inner := name.removeprefix("model.")) or name in VOCABULARY_TENSORS
+        }
 
     def load(self, dtype: DType, loader: Loader) -> BlockModel:
         """Put it on the loader's devices."""

@@ -60,6 +60,7 @@ class BlockShape:
         logit_scale: multiplies the backbone's logits.
         logit_cap: then bounds them softly.
         prefix: of the backbone's tensors.
+        backbone_folder: another drafter, relative to this one, that holds its backbone and output head.
     """
 
     body: Architecture
@@ -78,11 +79,21 @@ class BlockShape:
     logit_scale: float
     logit_cap: float | None
     prefix: str
+    backbone_folder: str | None
 
     @property
     def depth(self) -> int:
         """The tokens that one pass drafts."""
         return self.rows - (not self.shifted)
+
+    def backbone_name(self, tensor: str) -> str | None:
+        """A backbone tensor's name without the family's prefix, and None for any other tensor."""
+        inner = tensor.removeprefix(self.prefix)
+        return inner if inner.startswith(("fc.", "hidden_norm.", "norm.", "layers.")) else None
+
+
+VOCABULARY_TENSORS = ("lm_head.weight", "d2t")  # those of a smaller draft vocabulary
+LINK_VERSION = 1  # of `linked_backbone`, the one key of our own
 
 
 _BODY_KEYS = [
@@ -126,6 +137,7 @@ _DRAFTER_KEYS = [
     "gru_hidden_dim",
     "input_embedding_scale",
     "is_causal",
+    "linked_backbone",
     "markov_head_type",
     "markov_rank",
     "mask_token_id",
@@ -262,8 +274,6 @@ def _parse(options: Options, body: Architecture, classes: str, treeflash: bool, 
     for key, value in (("mask_token_id", mask_token + 1), ("draft_vocab_size", draft_vocab_size)):
         if value > body.vocab_size:
             raise InputError(f"{key} {options[key]} is beyond vocab_size {body.vocab_size}")
-    if draft_vocab_size < body.vocab_size and isinstance(head, SelectorShape):
-        raise InputError("a DFlash2 drafter cannot have a smaller draft_vocab_size")
     shifted = bool(options.get("sample_from_anchor", options.get("shift_label", is_dspark)))
     return BlockShape(
         body=body,
@@ -282,7 +292,17 @@ def _parse(options: Options, body: Architecture, classes: str, treeflash: bool, 
         logit_scale=float(options.get("output_multiplier", 1)),
         logit_cap=max(float(options.get("final_logit_softcapping", 0)), 0) or None,
         prefix="model." if treeflash else "",
+        backbone_folder=_backbone_folder(options.get("linked_backbone")),
     )
+
+
+def _backbone_folder(link: Any) -> str | None:
+    match link:
+        case None:
+            return None
+        case {"version": version, "folder": str(folder)} if version == LINK_VERSION and len(link) == 2:
+            return folder
+    raise InputError(f'linked_backbone must be {{"version": {LINK_VERSION}, "folder": PATH}}, not {link!r:.80}')
 
 
 def _head(options: Options, family: str | None, is_dspark: bool) -> HeadShape:

@@ -64,7 +64,7 @@ class Selector(Head):
         name, tokens = "candidate_selector", shape.body.vocab_size
         self.projection = Linear.whole(builder, f"{name}.hidden_projection", head.rank, shape.body.hidden_size)
         self.predecessor = by_token(builder, f"{name}.predecessor_codebook", tokens, head.rank)
-        self.table = by_token(builder, f"{name}.successor_codebook", tokens, head.rank, split=True)
+        self.table = by_token(builder, f"{name}.successor_codebook", shape.draft_vocab_size, head.rank, split=True)
 
     def features(self, hidden: Array, normed: Array) -> Array:
         return _apply(self.projection, normed)

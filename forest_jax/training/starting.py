@@ -1,0 +1,68 @@
+"""The tensors that a run starts from: new ones, another drafter's backbone, and the target's tables."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from forest_jax.config import TrainingConfig
+from forest_jax.drafters.block.checkpoint import BlockSource
+from forest_jax.drafters.block.config import BlockShape
+from forest_jax.errors import InputError
+from forest_jax.models.model import ModelInfo
+from forest_jax.models.tensors import Stored
+from forest_jax.training.answers import Text
+from forest_jax.training.batches import Examples
+from forest_jax.training.student import Tensors
+
+
+def borrowed_backbone(start: BlockSource, shape: BlockShape, settings: TrainingConfig) -> Tensors:
+    """Another drafter's backbone, and its smaller vocabulary if it has one of this size."""
+    theirs, checkpoint = start.open_weights()
+    same = ["rows", "shifted", "taps", "convolution", "causal", "embedding_scale", "logit_scale", "logit_cap"]
+    for key in [*same, "draft_vocab_size"] if settings.link_backbone else same:
+        if getattr(theirs, key) != getattr(shape, key):
+            raise InputError(
+                f"training.backbone has {key}={getattr(theirs, key)}, but these settings give {getattr(shape, key)}"
+            )
+    if (theirs.body.layers, theirs.body.rope) != (shape.body.layers, shape.body.rope):
+        raise InputError("training.backbone has other layers than training.layers, mlp_size and kv_heads give")
+    if settings.link_backbone and theirs.backbone_folder is not None:
+        raise InputError(f"training.link_backbone needs the backbone's own folder, but {start.name} links to another")
+    stored = checkpoint.stored
+    tensors = {shape.prefix + inner: _read(stored[name]) for name in stored if (inner := theirs.backbone_name(name))}
+    if theirs.draft_vocab_size == shape.draft_vocab_size < shape.body.vocab_size:
+        tensors |= {"lm_head.weight": _read(stored["lm_head.weight"]), "d2t": _read(stored["d2t"], np.int32)}
+    return tensors
+
+
+def target_tables(target: ModelInfo, shape: BlockShape, texts: Sequence[Text]) -> Tensors:
+    """Its embedding and output head. A smaller vocabulary takes the answers' commonest tokens."""
+    checkpoint, size = target.open_weights(), target.architecture.vocab_size
+    names = checkpoint.architecture.names
+    embedding = checkpoint.stored[f"{names.prefixes[0]}.{names.embedding}.weight"]
+    output = checkpoint.stored.get("lm_head.weight", embedding)
+    counts = np.bincount([token for text in texts for token in text.tokens[text.prompt_length :]], minlength=size)
+    tokens = np.sort(np.argsort(-counts, kind="stable")[: shape.draft_vocab_size])
+    tables = {"embed_tokens.weight": _read(embedding), "lm_head.weight": np.array(output.read(tokens), np.float32)}
+    return tables | ({"d2t": (tokens - np.arange(len(tokens))).astype(np.int32)} if len(tokens) < size else {})
+
+
+def tap_scales(examples: Examples, shape: BlockShape) -> np.ndarray:
+    """What would bring each channel of the taps to a size of about 1.
+
+    Channels differ in size by orders of magnitude, and the largest would drown the others. Scaling the columns of
+    `fc` and their steps is the same as scaling its input, and leaves the published model as it is.
+    """
+    taps = np.asarray(examples.states)[np.asarray(examples.tokens) >= 0][:, : -shape.body.hidden_size]
+    size = np.quantile(np.abs(taps.astype(np.float32)), 0.7, axis=0)  # not a mean: a text's first token is huge
+    return (1 / np.maximum(size, 1e-3 * size.mean())).astype(np.float32)
+
+
+def table_scales(tensors: Tensors) -> Tensors:
+    """Larger steps for the heads' tables, since a batch reaches few of their rows."""
+    tables = ("_codebook", "markov_w1.weight", "markov_w2.weight", "embed_proj.2.weight")
+    return {name: 4 for name in tensors if name.endswith(tables)}
+
+
+def _read(stored: Stored, dtype: type = np.float32) -> np.ndarray:
+    return np.array(stored.read(range(stored.shape[0])), dtype)
