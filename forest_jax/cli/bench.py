@@ -21,7 +21,7 @@ from forest_jax.drafters.kinds import NoDrafter, Weights
 from forest_jax.engine import setup
 from forest_jax.engine.engine import Engine
 from forest_jax.engine.mesh import pick_mesh
-from forest_jax.engine.trial import Trial, release, run_trial, stage_milliseconds
+from forest_jax.engine.trial import Trial, loops, release, run_trial, stage_milliseconds
 from forest_jax.errors import InputError
 from forest_jax.models.model import Model, Progress
 
@@ -32,6 +32,7 @@ _SPECULATIVE = {
     "forest": {"branching": True, "shared": True},
 }
 _ARMS = ("plain", *_SPECULATIVE)
+_OWN = {"drafter", "forest"}  # the sections that an arm brings
 _OWN_PROMPTS = Path(__file__).with_name("bench_prompts.jsonl")
 _WARM_UP_PROMPT = "Count upwards from {number} in words, with one remark about each number."
 _WARM_UP = SamplingParams(max_tokens=16)
@@ -58,7 +59,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """The flags of this command."""
     add = parser.add_argument
     add("--prompts", action="append", type=Path, metavar="FILE", help="may be repeated; default: 16 built-in prompts")
-    add("--arms", type=_list_of(_arm), default=list(_ARMS), metavar="A,B", help=f"default: {','.join(_ARMS)}")
+    add("--arms", type=_list_of(_arm), metavar="A,B", help=f"default: {','.join(_ARMS)}; with --with, plain")
+    add("--with", dest="others", type=_list_of(str), default=[], metavar="A,B", help="other configs, each as an arm")
     add("--concurrency", type=_list_of(_positive), metavar="N,M", help="default: the config's engine.max_concurrency")
     add("--nodes-per-request", type=_positive, metavar="N", help="set forest.budget to N times the concurrency")
     add("--repeats", type=_positive, default=3, metavar="N", help="timed runs of each arm; default: 3")
@@ -72,31 +74,32 @@ def run(arguments: argparse.Namespace) -> int:
     files = {path: read_prompts(path) for path in arguments.prompts or [_OWN_PROMPTS]}
     concurrencies = arguments.concurrency or [config.engine.max_concurrency]
     picture = arguments.plot or arguments.output.parent / f"{arguments.output.stem}.png"
-    _check(arguments.arms, config, files, max(concurrencies), picture)
-    check_writable({"--output": arguments.output, "--plot": picture}, [Path(arguments.config), *files])
+    others = {name: load_config(name, arguments.overrides) for name in arguments.others}
+    arms = _arms(config, arguments.arms or (["plain"] if others else list(_ARMS)), others)
+    _check(files, max(concurrencies), picture)
+    check_writable({"--output": arguments.output, "--plot": picture}, [*map(Path, [arguments.config, *others]), *files])
 
     rows: list[dict[str, Any]] = []
     names_differ = len({path.name for path in files}) == len(files)
     with ProgressDisplay() as progress:
         mesh = pick_mesh(config.mesh)
         target = setup.load_target(config, mesh, progress)
-        drafter = config.drafter.load(target, setup.make_loader(config.engine, mesh, progress))
+        loader = setup.make_loader(config.engine, mesh, progress)
+        weights = {drafter: drafter.load(target, loader) for drafter in dict.fromkeys(a.drafter for a in arms.values())}
         for concurrency in concurrencies:
-            budget = arguments.nodes_per_request * concurrency if arguments.nodes_per_request else config.forest.budget
+            total = (arguments.nodes_per_request or 0) * concurrency
             engines = {
-                arm: _engine(arm, config, concurrency, budget, target, drafter, progress) for arm in arguments.arms
+                name: _engine(arm, concurrency, total or arm.forest.budget, target, weights[arm.drafter], progress)
+                for name, arm in arms.items()
             }
             for path, entries in files.items():
-                load = {
-                    "prompts": path.name if names_differ else str(path),
-                    "concurrency": concurrency,
-                    "budget": budget,
-                }
-                rows += [load | row for row in _measure(engines, entries, concurrency, arguments.repeats, progress)]
-                setting = {
-                    key: engines[arguments.arms[0]].report()[key] for key in ("device", "mesh", "dtype", "backends")
-                }
-                report = {"version": 1, "jax": jax.__version__, **setting, "config": config.model_dump(mode="json")}
+                load = {"prompts": path.name if names_differ else str(path), "concurrency": concurrency}
+                for row in _measure(engines, entries, concurrency, arguments.repeats, progress):
+                    rows.append(load | {"budget": total or arms[row["arm"]].forest.budget} | row)
+                first = next(iter(engines.values())).report()
+                report = {"version": 1, "jax": jax.__version__, "config": config.model_dump(mode="json")}
+                report |= {key: first[key] for key in ("device", "mesh", "dtype", "backends")}
+                report["with"] = {name: other.model_dump(mode="json", include=_OWN) for name, other in others.items()}
                 write_text(arguments.output, json.dumps(report | {"results": rows}, indent=2) + "\n")
     print_tables(rows, sys.stdout)
     plot(rows, f"{target.info.name} on {mesh.local_devices[0].device_kind}", picture)
@@ -104,9 +107,35 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _check(arms: list[str], config: Config, files: dict[Path, list[Entry]], concurrency: int, picture: Path) -> None:
-    if isinstance(config.drafter, NoDrafter) and arms != ["plain"]:
+def _arms(config: Config, names: list[str], others: dict[str, Config]) -> dict[str, Config]:
+    """Each arm's config. They differ in their drafter and forest alone."""
+    if isinstance(config.drafter, NoDrafter) and names != ["plain"]:
         raise InputError("the config has no drafter, so only --arms plain can run")
+    arms = {
+        name: config.model_copy(
+            update={"drafter": NoDrafter()}
+            if name == "plain"
+            else {"forest": config.forest.model_copy(update=_SPECULATIVE[name])}
+        )
+        for name in names
+    }
+    for name, other in others.items():
+        if name in arms:
+            raise InputError(f"--with {name} has the name of an arm in --arms")
+        for section, keys in other.model_dump(
+            exclude={*_OWN, "method", "version"}, exclude_unset=True, exclude_none=True
+        ).items():
+            if differing := [
+                key for key, value in keys.items() if value != getattr(getattr(config, section), key, None)
+            ]:
+                raise InputError(
+                    f"--with {name} has another {section}.{differing[0]} than --config, so it would not compare"
+                )
+        arms[name] = config.model_copy(update={section: getattr(other, section) for section in _OWN})
+    return arms
+
+
+def _check(files: dict[Path, list[Entry]], concurrency: int, picture: Path) -> None:
     for path, entries in files.items():
         if len(entries) < concurrency:
             raise InputError(f"{path.name} has {len(entries)} prompts, too few for a concurrency of {concurrency}")
@@ -115,15 +144,14 @@ def _check(arms: list[str], config: Config, files: dict[Path, list[Entry]], conc
 
 
 def _engine(
-    arm: str, config: Config, concurrency: int, budget: int, target: Model, drafter: Weights | None, progress: Progress
+    config: Config, concurrency: int, budget: int, target: Model, drafter: Weights | None, progress: Progress
 ) -> Engine:
     """An engine that has compiled, has run on other prompts than the benchmark's, and holds no state."""
-    settings = config.model_dump(exclude={"target"}, exclude_unset=True)
-    settings["engine"] = settings.get("engine", {}) | {"max_concurrency": concurrency}
-    if arm == "plain":
-        settings["drafter"], drafter = {"kind": "none"}, None
-    else:
-        settings["forest"] = _SPECULATIVE[arm] | {"budget": budget}
+    sizes = {
+        "engine": config.engine.model_copy(update={"max_concurrency": concurrency}),
+        "forest": config.forest.model_copy(update={"budget": budget}),
+    }
+    settings = config.model_copy(update=sizes | {"target": None})
     engine = Engine(target, settings, drafter=drafter, progress=progress)
     has_text = target.info.tokenizer is not None
     engine.generate([_WARM_UP_PROMPT.format(number=i) if has_text else [0] for i in range(concurrency)], _WARM_UP)
@@ -148,16 +176,20 @@ def _measure(
     speeds = {arm: [trial.tokens / trial.seconds for trial in trials[arm]] for arm in arms}
     sample = max(concurrency, 2)
     for arm, engine in engines.items():
+        first = trials[arm][0]
+        sound = first._replace(results=[result for result in first.results if not loops(result.token_ids)])
         row: dict[str, Any] = {
             "arm": arm,
             "tokens_per_second": statistics.median(speeds[arm]),
             "runs": speeds[arm],
-            "tokens_per_round": trials[arm][0].tokens_per_round,
+            "tokens_per_round": first.tokens_per_round,
+            "looping_answers": len(first.results) - len(sound.results),
+            "tokens_per_round_without_loops": sound.tokens_per_round if sound.results else None,
             "stage_milliseconds": stage_milliseconds(engine, prompts[:sample], params[:sample]),
             "compiles_after_warmup": engine.report()["compiles_after_warmup"],
         }
         if "plain" in arms:
-            pairs = zip(trials[arm][0].results, trials["plain"][0].results, strict=True)
+            pairs = zip(first.results, trials["plain"][0].results, strict=True)
             row["same_as_plain"] = statistics.mean(float(ours.token_ids == plain.token_ids) for ours, plain in pairs)
             row["ratio_to_plain"] = statistics.median(a / b for a, b in zip(speeds[arm], speeds["plain"], strict=True))
         yield row

@@ -16,7 +16,7 @@ Row = dict[str, Any]
 
 def _loads(rows: list[Row]) -> list[tuple[str, list[Row]]]:
     def name(row: Row) -> str:
-        return printable(f"{row['prompts']}, concurrency {row['concurrency']}, budget {row['budget']}")
+        return printable(f"{row['prompts']}, concurrency {row['concurrency']}")
 
     return [(load, list(arms)) for load, arms in itertools.groupby(rows, name)]
 
@@ -28,8 +28,12 @@ def print_tables(rows: list[Row], file: TextIO) -> None:
         table = Table("", title=load, min_width=len(load))
         for row in arms:
             table.add_column(row["arm"], justify="right")
+        table.add_row("budget", *("-" if row["arm"] == "plain" else str(row["budget"]) for row in arms))
         table.add_row("tokens/s", *(f"{row['tokens_per_second']:.1f}" for row in arms))
         table.add_row("tokens a round", *(f"{row['tokens_per_round']:.2f}" for row in arms))
+        if any(row["looping_answers"] for row in arms):
+            figures = (row["tokens_per_round_without_loops"] for row in arms)
+            table.add_row("  without looping answers", *("-" if value is None else f"{value:.2f}" for value in figures))
         if "ratio_to_plain" in arms[0]:
             table.add_row("ratio to plain", *(f"{row['ratio_to_plain']:.2f}x" for row in arms))
             table.add_row("same tokens as plain", *(f"{row['same_as_plain']:.0%}" for row in arms))

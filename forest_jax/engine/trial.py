@@ -28,6 +28,12 @@ class Trial(NamedTuple):
         return self.tokens / sum(result.rounds for result in self.results)
 
 
+def loops(tokens: Sequence[int]) -> bool:
+    """Whether over a quarter of an answer's runs of 12 tokens repeat an earlier one, which flatters any drafter."""
+    runs = [tuple(tokens[start : start + 12]) for start in range(len(tokens) - 11)]
+    return len(set(runs)) < 0.75 * len(runs)
+
+
 def run_trial(engine: Engine, prompts: Sequence[Prompt], params: Params) -> Trial:
     """The engine holds no device state before or after, so many engines fit side by side."""
     loop = engine._loop

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from forest_jax.cli.main import main
+from forest_jax.engine.trial import loops
 from tests.tiny import random_prompts
 
 
@@ -32,12 +33,31 @@ def test_all_arms(arguments, tmp_path, capsys):
     assert "ratio to plain" in capsys.readouterr().out
 
 
+def test_other_configs_as_arms(arguments, tmp_path):
+    (tmp_path / "deep.yaml").write_text("drafter: {kind: retrieval, depth: 3}\nforest: {budget: 3}")
+    (tmp_path / "idle.yaml").write_text("drafter: {kind: retrieval, depth: 3}\nforest: {budget: 3, threshold: 1}")
+    assert main([*arguments, "--with=deep.yaml,idle.yaml", "--repeats=1", "sampling.frequency_penalty=-9"]) == 0
+    report = json.loads((tmp_path / "bench.json").read_text())
+    plain, deep, idle = report["results"]
+    assert [row["arm"] for row in report["results"]] == ["plain", "deep.yaml", "idle.yaml"]
+    assert deep["tokens_per_round"] > 2 > idle["tokens_per_round"] == plain["tokens_per_round"]
+    assert (deep["budget"], deep["looping_answers"], deep["tokens_per_round_without_loops"]) == (3, 4, None)
+    assert report["with"]["idle.yaml"]["forest"]["threshold"] == 1
+
+
+def test_what_counts_as_a_loop():
+    assert loops([*range(60), *[1, 2, 3] * 20])
+    assert not loops([*range(100), *range(20)])
+    assert not loops([1, 1])
+
+
 @pytest.mark.parametrize(
     ("argument", "cause"),
     [
         ("drafter.kind=none", "only --arms plain"),
         ("--concurrency=5", "too few"),
         ("--arms=bush", "unknown arm"),
+        ("--with=pctree", "has another target.model"),
         ("--plot=a.x", "must end in"),
     ],
 )
