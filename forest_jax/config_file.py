@@ -19,6 +19,8 @@ ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 # A wheel holds the presets inside the package; a checkout holds them beside it.
 _PRESET_FOLDERS = (Path(__file__).parent / "presets", Path(__file__).parent.parent / "configs")
 _TEXT_KEYS = ("target.model", "drafter.model", "training.backbone", "sampling.stop")
+# What describes the drafter and the load, and so stays when a method is applied.
+_NOT_OF_A_METHOD = {"drafter": ("kind", "model", "dtype", "max_ngram", "successors"), "forest": ("budget",)}
 
 
 class _Loader(yaml.SafeLoader):
@@ -41,28 +43,53 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
     settings = copy.deepcopy(dict(source)) if isinstance(source, Mapping) else _read(_find(Path(source)))
     settings = {section: keys for section, keys in settings.items() if keys is not None}
     changes = [_parse_override(override) for override in overrides]
-    drafter = settings.get("drafter")
+    drafter, kind = settings.get("drafter"), "block" if settings.get("method") else None
+    kind = drafter.get("kind", kind) if isinstance(drafter, dict) else None
     for key, value in changes:
         # The file's drafter settings describe the file's drafter, so they go when another kind is asked for.
-        if key == "drafter.kind" and isinstance(drafter, dict) and drafter.get("kind") not in (value, "none", None):
+        if key == "drafter.kind" and kind not in (value, "none", None):
             settings.pop("drafter", None)
+            settings.pop("method", None)
     for key, value in changes:
-        *parents, last = key.split(".")
-        section = settings
-        for parent in parents:
-            section = section.setdefault(parent, {})
-            if not isinstance(section, dict):
-                raise InputError(f"{key}: {parent} is a value, and has no keys")
-        section[last] = value
+        if key in ("drafter.kind", "method"):
+            _set(settings, key, value)
+    if settings.get("method") is not None:
+        _apply_method(settings, replace="method" in dict(changes))
+    for key, value in changes:
+        _set(settings, key, value)
     return parse(Config, settings)
+
+
+def _set(settings: dict[str, Any], key: str, value: Any) -> None:
+    *parents, last = key.split(".")
+    for parent in parents:
+        settings = settings.setdefault(parent, {})
+        if not isinstance(settings, dict):
+            raise InputError(f"{key}: {parent} is a value, and has no keys")
+    settings[last] = value
+
+
+def _apply_method(settings: dict[str, Any], *, replace: bool) -> None:
+    """Fill in a method's search. One that is asked for by an override also replaces the file's own."""
+    files, name = {path.stem: path for path in (_preset_folder() / "methods").glob("*.yaml")}, str(settings["method"])
+    if name not in files:
+        raise InputError(f"method: unknown method {name!r}; {nearest(name, files)}")
+    method = _read(files[name])
+    for section, kept in _NOT_OF_A_METHOD.items():
+        if isinstance(own := settings.get(section, {}), dict):
+            parts = {key: value for key, value in method[section].items() if key not in kept or key == "kind"}
+            settings[section] = parts | {key: value for key, value in own.items() if key in kept or not replace}
+
+
+def _preset_folder() -> Path:
+    return next(folder for folder in _PRESET_FOLDERS if folder.is_dir())
 
 
 def _find(path: Path) -> Path:
     path = path.expanduser()
     if path.exists() and not path.is_dir():
         return path
-    folder = next(folder for folder in _PRESET_FOLDERS if folder.is_dir())
-    presets = {preset.stem: preset for preset in folder.rglob("*.yaml")}
+    presets = {preset.stem: preset for preset in _preset_folder().rglob("*.yaml")}
     if str(path) in presets:
         return presets[str(path)]
     raise InputError(

@@ -20,6 +20,7 @@ from forest_jax.forest.acceptance import Accepted, accept
 from forest_jax.forest.batch import Batch, Slots
 from forest_jax.forest.growth import Pool, grow
 from forest_jax.forest.packing import Forest, candidate_paths, pack, pack_known
+from forest_jax.forest.rejection import choose_by_rejection
 from forest_jax.forest.sampling import Logprobs, choose, logprobs
 from forest_jax.models.cache import Cache, Layout, Pending
 from forest_jax.models.decoder import Decoder
@@ -55,6 +56,7 @@ class Shape(NamedTuple):
     budget: int = 0
     shared: bool = True
     branching: bool = True
+    threshold: float = 0.0
 
 
 class Emitted(NamedTuple):
@@ -74,7 +76,8 @@ def run_round(models: Models, state: State, batch: Batch, shape: Shape, call: Ca
     if shape.budget:
         pool, drafter_state, anchors = call("draft", draft, models.drafter, state.drafter, batch)
         state = state._replace(drafter=drafter_state)
-        chosen = call("grow", grow, pool, shape.budget, batch.room, shared=shape.shared, branching=shape.branching)
+        rules = {"shared": shape.shared, "branching": shape.branching, "threshold": shape.threshold}
+        chosen = call("grow", grow, pool, shape.budget, batch.room, **rules)
         forest = call("pack", pack, pool, chosen, *anchors, shape.rows)
     else:
         forest = call("pack", pack_known, batch.text, batch.cached, batch.length, shape.rows)
@@ -113,7 +116,10 @@ def verify(
 def sample_and_accept(batch: Batch, forest: Forest, verified: Verified) -> tuple[Accepted, Emitted]:
     """Sample the target's token at each scored row, and follow those tokens down the trees."""
     scored, logits, shards = forest.scored_rows, verified.local_logits, verified.shards
-    sampled = choose(logits, batch, forest.request[scored], candidate_paths(forest, scored), shards)
+    if forest.proposal is None:
+        sampled = choose(logits, batch, forest.request[scored], candidate_paths(forest, scored), shards)
+    else:
+        sampled = choose_by_rejection(logits, batch, forest, shards)
     accepted = accept(forest, sampled if forest.max_depth else sampled[forest.request])
     on_path = accepted.rows if forest.max_depth else jnp.arange(scored.shape[0])[:, None]
     reported = jax.tree.map(lambda values: values[on_path], logprobs(logits, sampled, batch.sampling, shards))

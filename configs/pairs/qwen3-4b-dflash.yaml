@@ -1,10 +1,6 @@
 # Qwen3-4B and DFlash, with DDTree's search. Not run on these weights; see docs/block-drafters.md.
+method: ddtree
 target: {model: Qwen/Qwen3-4B, dtype: bfloat16}
-drafter:
-  kind: block
-  model: z-lab/Qwen3-4B-DFlash-b16
-  width: 16
-  children: 16
-  survivors_only: true
+drafter: {kind: block, model: z-lab/Qwen3-4B-DFlash-b16}
 forest: {budget: 63}
 chat: {variables: {enable_thinking: false}}

@@ -1,10 +1,6 @@
 # Qwen3-4B and TreeFlash. Not run on these weights; see docs/block-drafters.md.
+method: treeflash
 target: {model: Qwen/Qwen3-4B, dtype: bfloat16}
-drafter:
-  kind: block
-  model: peerrh/treeflash-qwen3-4b
-  parents: 16
-  width: 16
-  children: 16
+drafter: {kind: block, model: peerrh/treeflash-qwen3-4b}
 forest: {budget: 63}
 chat: {variables: {enable_thinking: false}}

@@ -1,12 +1,6 @@
 # Qwen3-8B and Domino, with DARTree's search. Not run on these weights; see docs/block-drafters.md.
+method: dartree
 target: {model: Qwen/Qwen3-8B, dtype: bfloat16}
-drafter:
-  kind: block
-  model: Huang2020/Qwen3-8B-Domino-b16
-  shortlist: 64
-  width: 12
-  children: 12
-  survivors_only: true
-  depth_penalty: 0.2
+drafter: {kind: block, model: Huang2020/Qwen3-8B-Domino-b16}
 forest: {budget: 64}
 chat: {variables: {enable_thinking: false}}

@@ -9,7 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from forest_jax.forest.growth import Pool
+from forest_jax.drafters.calibration import calibrate
+from forest_jax.forest.batch import Batch
+from forest_jax.forest.growth import Pool, Proposal
 from forest_jax.forest.selection import top_k
 from forest_jax.forest.shards import WHOLE, Shards
 
@@ -28,6 +30,7 @@ class Beam:
         stop_below: a request's search ends once its frontier is less likely than this to be reached.
         survivors_only: whether a level offers only its best `width` nodes, and not all that were scored.
         depth_penalty: taken from the log priority at each level.
+        draws: whether children are drawn without replacement, for recursive rejection.
     """
 
     depth: int
@@ -37,21 +40,23 @@ class Beam:
     stop_below: float
     survivors_only: bool = False
     depth_penalty: float = 0.0
-
-    def best_edges(
-        self, scores: Float[Array, "rows tokens"], shards: Shards = WHOLE
-    ) -> tuple[Int[Array, "rows children"], Float[Array, "rows children"]]:
-        """The columns with the highest perturbed scores, and their log probabilities of acceptance."""
-        best, column = shards.top_k(scores, self.children)
-        total = shards.sum(jnp.exp(self.sharpness * (scores - best[:, :1])).sum(1, keepdims=True))
-        return column, self.sharpness * (best - best[:, :1]) - jnp.log(total)
+    draws: bool = False
 
 
 class Edges(NamedTuple):
-    """Candidates under each node of a frontier, with the log probability that the target takes each."""
+    """Candidates under some nodes, with the log probability that the target takes each.
 
-    token: Int[Array, "requests nodes children"]
-    logprob: Float[Array, "requests nodes children"]
+    Drawn ones also have their `proposal`, and a `bound`: the best log probability that was left before the draw.
+    """
+
+    token: Int[Array, "*nodes children"]
+    logprob: Float[Array, "*nodes children"]
+    bound: Float[Array, "*nodes children"] | None = None
+    proposal: Proposal | None = None
+
+    def under(self, *nodes: int) -> "Edges":
+        """With the leading axes of another shape."""
+        return jax.tree.map(lambda values: values.reshape(*nodes, values.shape[-1]), self)
 
 
 class Frontier(NamedTuple):
@@ -68,7 +73,7 @@ class Frontier(NamedTuple):
 
 def search(
     beam: Beam,
-    room: Int[Array, "requests"],
+    batch: Batch,
     first: Edges,
     expand: Callable[[Carry, Frontier], tuple[Edges, Carry]],
     carry: Carry,
@@ -79,32 +84,24 @@ def search(
     A request's candidates do not depend on the other requests. `expand` runs until every request has stopped.
     `shards` are the devices that it spreads over.
     """
-    requests = room.shape[0]
+    room, requests = batch.room, batch.room.shape[0]
     first_level, per_level = (beam.width,) * 2 if beam.survivors_only else (beam.children, beam.width * beam.children)
-    size = first_level + (beam.depth - 1) * per_level
-    blank = jnp.zeros((requests, size), jnp.int32)
-    pool = Pool(blank, blank - 1, jnp.full((requests, size), -jnp.inf, jnp.float32), beam.depth)
 
-    def descend(pool: Pool, frontier: Frontier, edges: Edges, offset: Array | int) -> tuple[Pool, Frontier]:
-        priority = (frontier.priority[..., None] + jnp.minimum(edges.logprob, 0) - beam.depth_penalty).reshape(
-            requests, -1
-        )
-        priority = jnp.where(jnp.isnan(priority), -jnp.inf, priority)
-        token = edges.token.reshape(requests, -1)
-        level = Pool(token, jnp.repeat(frontier.candidate, beam.children, axis=1), priority, beam.depth)
-        below = _next_frontier(beam, room, frontier, level, offset)
-        if beam.survivors_only:
-            level = _survivors(level, beam.width)
-            below = below._replace(
-                candidate=jnp.broadcast_to(offset + jnp.arange(beam.width, dtype=jnp.int32), below.token.shape)
-            )
-        pool = jax.tree.map(lambda whole, part: lax.dynamic_update_slice_in_dim(whole, part, offset, 1), pool, level)
-        return pool, below
+    def descend(frontier: Frontier, edges: Edges, offset: Array | int) -> tuple[Pool, Frontier]:
+        level, reach = _level(beam, batch, frontier, edges)
+        below = _next_frontier(beam, room, frontier, level, reach, offset)
+        if not beam.survivors_only:
+            return level, below
+        places = jnp.broadcast_to(offset + jnp.arange(beam.width, dtype=jnp.int32), below.token.shape)
+        return _survivors(level, beam.width), below._replace(candidate=places)
 
     def step(state: tuple[Pool, Frontier, Carry]) -> tuple[Pool, Frontier, Carry]:
         pool, frontier, carry = state
         edges, carry = expand(carry, frontier)
-        return *descend(pool, frontier, edges, first_level + (frontier.depth - 1) * per_level), carry
+        offset = first_level + (frontier.depth - 1) * per_level
+        level, frontier = descend(frontier, edges, offset)
+        pool = jax.tree.map(lambda whole, part: lax.dynamic_update_slice_in_dim(whole, part, offset, 1), pool, level)
+        return pool, frontier, carry
 
     zero = jnp.zeros((requests, 1), jnp.int32)
     anchors = Frontier(
@@ -116,10 +113,43 @@ def search(
         priority=jnp.where(room > 0, jnp.float32(0), -jnp.inf)[:, None],
         candidate=zero - 1,
     )
-    pool, frontier = descend(pool, anchors, first, 0)
+    pool, frontier = descend(anchors, first, 0)
     if beam.depth == 1:
         return pool
+
+    def widen(values: Array, fill: float = 0) -> Array:
+        later = jnp.full((requests, (beam.depth - 1) * per_level, *values.shape[2:]), fill, values.dtype)
+        return jnp.concatenate([values, later], axis=1)
+
+    pool = replace(jax.tree.map(widen, pool), parent=widen(pool.parent, -1), priority=widen(pool.priority, -jnp.inf))
     return lax.while_loop(lambda state: shards.any(state[1].size > 0), step, (pool, frontier, carry))[0]
+
+
+def _level(beam: Beam, batch: Batch, frontier: Frontier, edges: Edges) -> tuple[Pool, Float[Array, "requests nodes"]]:
+    """The frontier's children, and the log probability of reaching each. A draw is ranked by its bound instead."""
+    requests = frontier.size.shape[0]
+
+    def along_path(logprob: Array) -> Array:
+        if batch.calibration is not None:
+            logprob = calibrate(logprob, batch.calibration[:, None, None])
+        priority = frontier.priority[..., None] + jnp.minimum(logprob, 0) - beam.depth_penalty
+        return jnp.where(jnp.isnan(priority), -jnp.inf, priority)
+
+    def for_each_child(values: Array) -> Array:
+        return jnp.repeat(values, beam.children, axis=1)
+
+    reach = along_path(edges.logprob)
+    # Not even rounding may rank a draw above an earlier one.
+    priority = reach if edges.bound is None else lax.cummin(along_path(edges.bound), axis=2)
+    level = Pool(
+        token=edges.token.reshape(requests, -1),
+        parent=for_each_child(frontier.candidate),
+        priority=priority.reshape(requests, -1),
+        max_depth=beam.depth,
+        estimate=None if batch.calibration is None else edges.logprob.reshape(requests, -1),
+        proposal=jax.tree.map(for_each_child, edges.proposal),
+    )
+    return level, reach.reshape(requests, -1)
 
 
 def _survivors(level: Pool, width: int) -> Pool:
@@ -127,12 +157,17 @@ def _survivors(level: Pool, width: int) -> Pool:
     best, index = top_k(level.priority, width)
     count = level.token.shape[1]
     index = jnp.sort(jnp.where(best > -jnp.inf, index, count), axis=1)
-    kept = jax.tree.map(lambda values: jnp.take_along_axis(values, index, axis=1, mode="clip"), level)
+    kept = jax.tree.map(lambda values: values[jnp.arange(index.shape[0])[:, None], index], level)
     return replace(kept, priority=jnp.where(index < count, kept.priority, -jnp.inf))
 
 
 def _next_frontier(
-    beam: Beam, room: Int[Array, "requests"], above: Frontier, level: Pool, offset: Array | int
+    beam: Beam,
+    room: Int[Array, "requests"],
+    above: Frontier,
+    level: Pool,
+    reach: Float[Array, "requests nodes"],
+    offset: Array | int,
 ) -> Frontier:
     depth, count = above.depth + 1, level.token.shape[1]
     best, index = top_k(level.priority, beam.width)
@@ -148,6 +183,6 @@ def _next_frontier(
         token=token,
         origin=jnp.where(live, origin, beam.width),
         path=jnp.where(jnp.arange(beam.depth) == above.depth, token[..., None], path),
-        priority=jnp.where(live, jnp.take_along_axis(level.priority, index, axis=1), -jnp.inf),
+        priority=jnp.where(live, jnp.take_along_axis(reach, index, axis=1), -jnp.inf),
         candidate=offset + index,
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import Field
@@ -12,6 +12,7 @@ from forest_jax.drafters.block.checkpoint import BlockSource
 from forest_jax.drafters.block.config import BlockShape, DominoShape, MarkovShape, SelectorShape, TreeFlashShape
 from forest_jax.drafters.block.drafter import BlockDrafter, Scoring
 from forest_jax.drafters.block.model import BlockModel
+from forest_jax.drafters.calibration import Calibrated
 from forest_jax.drafters.lm import LMDrafter
 from forest_jax.drafters.protocol import Drafter
 from forest_jax.drafters.retrieval import RetrievalDrafter
@@ -51,12 +52,37 @@ class _BeamKind(_Kind):
     stop_below: float = Field(default=0.0, ge=0, le=1)
     survivors_only: bool = False
     depth_penalty: float = Field(default=0.0, ge=0, le=100)
+    calibrate: bool = False
+    rule: Literal["shared_noise", "recursive_rejection"] = "shared_noise"
+
+    @property
+    def _draws(self) -> bool:
+        return self.rule == "recursive_rejection"
+
+    @pydantic.model_validator(mode="after")
+    def _ranks_before_drawing(self) -> Self:
+        """Each of these would let a draw decide whether it, or another node with the same draws, is verified."""
+        for key in ("stop_below", "parents", "confidence"):
+            if self._draws and key in self.model_fields_set and getattr(self, key):
+                raise refusal(key, "would bias the samples of drafter.rule=recursive_rejection")
+        return self
 
     def _beam(self, *, branching: bool) -> Beam:
         width, children = (self.width, self.children) if branching else (1, 1)
+        stop_below = 0.0 if self._draws else self.stop_below
         return Beam(
-            self.depth, width, children, self.sharpness, self.stop_below, self.survivors_only, self.depth_penalty
+            self.depth,
+            width,
+            children,
+            self.sharpness,
+            stop_below,
+            self.survivors_only,
+            self.depth_penalty,
+            self._draws,
         )
+
+    def _calibrated(self, drafter: Drafter) -> Drafter:
+        return Calibrated(drafter) if self.calibrate else drafter
 
 
 class LMKind(_BeamKind):
@@ -83,7 +109,7 @@ class LMKind(_BeamKind):
             raise InputError(f"drafter.model and drafter.dtype do not describe {model.info.name}, which was passed")
         _check_tokenizers(target.info, model.info)
         vocab_size = min(target.info.vocab_size, model.info.vocab_size)
-        return LMDrafter(model.decoder, self._beam(branching=branching), vocab_size)
+        return self._calibrated(LMDrafter(model.decoder, self._beam(branching=branching), vocab_size))
 
     def _inspect(self, target: ModelInfo) -> ModelInfo:
         if self.model is None:
@@ -109,9 +135,8 @@ class RetrievalKind(_BeamKind):
 
     def build(self, target: Model, model: Weights | None, *, branching: bool) -> Drafter:
         super().build(target, model, branching=branching)
-        return RetrievalDrafter(
-            self._beam(branching=branching), target.info.vocab_size, self.max_ngram, self.successors
-        )
+        beam = self._beam(branching=branching)
+        return self._calibrated(RetrievalDrafter(beam, target.info.vocab_size, self.max_ngram, self.successors))
 
 
 _Count = Annotated[Annotated[int, Field(ge=0, le=4096)] | None, AUTO]
@@ -145,14 +170,15 @@ class BlockKind(_BeamKind):
         if "depth" not in self.model_fields_set:
             beam = replace(beam, depth=model.shape.depth)
         embedding, output = model.embedding or target.decoder.embedding, model.output or target.decoder.output
-        return BlockDrafter(model, embedding, output, beam, self._scoring(model.shape), target.info.vocab_size)
+        scoring = self._scoring(model.shape)
+        return self._calibrated(BlockDrafter(model, embedding, output, beam, scoring, target.info.vocab_size))
 
     def _scoring(self, shape: BlockShape) -> Scoring:
         head = shape.head if self.head else None
         shortlist = head.top_k if isinstance(head, SelectorShape) else 64 if isinstance(head, DominoShape) else 0
         shortlist = shortlist if self.shortlist is None else self.shortlist
         parents = shortlist if isinstance(head, SelectorShape) else 16 if isinstance(head, TreeFlashShape) else 0
-        parents = parents if self.parents is None else self.parents
+        parents = 0 if self._draws else parents if self.parents is None else self.parents
         has_state = isinstance(head, DominoShape) or (isinstance(head, MarkovShape) and head.kind == "rnn")
         for key, problem, applies in (
             (

@@ -1,6 +1,5 @@
 """A small language model as the drafter."""
 
-import functools
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,11 +8,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from forest_jax.drafters.beam import Beam, Edges, Frontier, search
+from forest_jax.drafters.edges import pick_edges
 from forest_jax.drafters.protocol import Drafter
 from forest_jax.forest.batch import Batch
 from forest_jax.forest.growth import Pool
 from forest_jax.forest.packing import Forest, pack_known
-from forest_jax.forest.sampling import select
 from forest_jax.models.cache import Cache, Capacity, Layout, Pending
 from forest_jax.models.decoder import Decoder
 from forest_jax.models.rows import Earlier
@@ -53,17 +52,16 @@ class LMDrafter(Drafter):
         return self._consume(state, batch, missed)[1]
 
     def draft(self, state: Cache, batch: Batch) -> tuple[Pool, Cache]:
-        requests, beam = batch.length.shape[0], self.beam
+        requests, beam, shards = batch.length.shape[0], self.beam, self.decoder.shards
         logits, cache = self.anchor_logits(state, batch)
-        token, logprob = self._best_edges(logits, batch, jnp.arange(requests), jnp.full((requests, 1), -1))
+        first = pick_edges(beam, logits, batch, jnp.arange(requests), jnp.full((requests, 1), -1), shards=shards)
         unseen = jnp.zeros((requests, max(beam.depth - 1, 1), beam.width), jnp.int32)
         levels = _Levels(self.decoder.empty_pending(unseen.size), unseen, unseen)
 
         def expand(levels: _Levels, frontier: Frontier) -> tuple[Edges, _Levels]:
             return self._expand(cache, batch, levels, frontier)
 
-        first = Edges(token[:, None], logprob[:, None])
-        return search(beam, batch.room, first, expand, levels, self.decoder.shards), cache
+        return search(beam, batch, first.under(requests, 1), expand, levels, shards), cache
 
     def anchor_logits(self, cache: Cache, batch: Batch) -> tuple[Float[Array, "requests vocabulary"], Cache]:
         """Consume the missed tokens, and predict the one after each anchor."""
@@ -78,18 +76,6 @@ class LMDrafter(Drafter):
         # Depending on the output puts the writes after the reads. Otherwise XLA copies the whole cache.
         sound = missed.is_live & jnp.isfinite(hidden[:, 0])
         return hidden, cache.commit(pending, layout, sound)
-
-    def _best_edges(
-        self,
-        logits: Float[Array, "rows columns"],
-        batch: Batch,
-        request: Int[Array, "rows"],
-        path: Int[Array, "rows depth"],
-    ) -> tuple[Int[Array, "rows children"], Float[Array, "rows children"]]:
-        shards = self.decoder.shards
-        return select(
-            functools.partial(self.beam.best_edges, shards=shards), logits, batch, request, path, None, shards
-        )
 
     def _expand(self, cache: Cache, batch: Batch, levels: _Levels, frontier: Frontier) -> tuple[Edges, _Levels]:
         requests, depths, width = levels.start.shape
@@ -122,9 +108,9 @@ class LMDrafter(Drafter):
         earlier = Earlier(places, path_places, path_ends)
         hidden, pending = self.decoder(rows.token, Layout(attention, scan), cache, (levels.pending, earlier))
         logits = self.decoder.logits(hidden, rows.offsets[-1], self.vocab_size)
-        token, logprob = self._best_edges(logits, batch, request, frontier.path[request, node])
+        edges = pick_edges(self.beam, logits, batch, request, frontier.path[request, node], shards=self.decoder.shards)
         row = rows.offsets[:-1, None] + place
-        return Edges(token[row], logprob[row]), _Levels(pending, start, end)
+        return jax.tree.map(lambda values: values[row], edges), _Levels(pending, start, end)
 
 
 def _paths(

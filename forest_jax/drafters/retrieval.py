@@ -11,12 +11,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from forest_jax.drafters.beam import Beam, Edges, Frontier, search
+from forest_jax.drafters.edges import pick_edges
 from forest_jax.drafters.protocol import Drafter, Verified
 from forest_jax.forest.acceptance import Accepted
 from forest_jax.forest.batch import Batch
 from forest_jax.forest.growth import Pool
 from forest_jax.forest.packing import Forest
-from forest_jax.forest.sampling import select
 from forest_jax.forest.selection import top_k
 from forest_jax.models.cache import Capacity
 
@@ -63,7 +63,7 @@ class RetrievalDrafter(Drafter):
             return self._edges(state, batch, matched, frontier.token, frontier.path), matched
 
         first = self._edges(state, batch, matched, batch.anchor_token[:, None], jnp.full((requests, 1, 1), -1))
-        return search(self.beam, batch.room, first, expand, jnp.repeat(matched, self.beam.width, axis=1)), state
+        return search(self.beam, batch, first, expand, jnp.repeat(matched, self.beam.width, axis=1)), state
 
     def observe(
         self, state: SuccessorTable, batch: Batch, forest: Forest, verified: Verified, accepted: Accepted
@@ -113,7 +113,7 @@ class RetrievalDrafter(Drafter):
         probability = jnp.where(jnp.tril(same, -1).any(2), 0, jnp.where(same, shares[:, None], 0).sum(2))
 
         path = path.reshape(requests * nodes, -1)
-        column, logprob = select(self.beam.best_edges, jnp.log(probability), batch, request, path, shortlist)
-        logprob += jnp.log(probability.sum(1, keepdims=True))  # the rest belongs to tokens on no list
-        chosen = jnp.take_along_axis(shortlist, column, axis=1)
-        return Edges(chosen.reshape(requests, nodes, -1), logprob.reshape(requests, nodes, -1))
+        edges = pick_edges(self.beam, jnp.log(probability), batch, request, path, shortlist)
+        listed = jnp.log(probability.sum(1, keepdims=True))  # the rest belongs to tokens on no list
+        logprob, bound = jax.tree.map(lambda values: values + listed, (edges.logprob, edges.bound))
+        return edges._replace(logprob=logprob, bound=bound).under(requests, nodes)

@@ -26,7 +26,7 @@ class Buckets:
         return cls(
             prefill=tuple(Shape(slots, rows) for rows in chunks),
             decode=tuple(
-                Shape(requests, requests + budget, budget, forest.shared, forest.branching)
+                Shape(requests, requests + budget, budget, forest.shared, forest.branching, forest.threshold)
                 for requests, budget in zip(sizes, budgets, strict=True)
             ),
         )

@@ -74,6 +74,7 @@ class Engine:
             "mesh": dict(mesh.shape),
             "dtype": model.decoder.dtype.name,
             "backends": model.decoder.backends.in_use,
+            "chat": config.chat.model_dump(mode="json"),
         }
         self._compiles = CompileCounter()
         self._tokens = self._rounds = 0

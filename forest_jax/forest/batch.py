@@ -39,6 +39,7 @@ class Batch:
         room: the greatest depth of candidate that it can use; -1 if more of its prompt follows this round.
         page_table: its pages, which cover `length + room` tokens. A drafter's cache uses the same numbers.
         sampling: its settings.
+        calibration: the slope and intercept that correct its edges' logits, under `drafter.calibrate`.
     """
 
     slot: Int[Array, "requests"]
@@ -50,6 +51,7 @@ class Batch:
     room: Int[Array, "requests"]
     page_table: Int[Array, "requests max_pages"]
     sampling: Sampling
+    calibration: Float[Array, "requests 2"] | None = None
 
     @property
     def anchor_token(self) -> Int[Array, "requests"]:

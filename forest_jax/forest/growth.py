@@ -1,13 +1,22 @@
 """The growth of Request Forest: all requests' candidates compete for one budget."""
 
 import functools
+import math
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from forest_jax.forest.selection import top_k
+
+
+class Proposal(NamedTuple):
+    """The very distribution that a node's children were drawn from. Unused places have the token -1."""
+
+    token: Int[Array, "*nodes support"]
+    probability: Float[Array, "*nodes support"]
 
 
 @jax.tree_util.register_dataclass
@@ -20,15 +29,19 @@ class Pool:
         parent: an earlier candidate of the same request, or -1 for the anchor. With any other, it is never chosen.
         priority: log probability that the whole path is accepted; `-inf` marks an unused place.
         max_depth: no deeper candidate is chosen. The anchor's children have depth 1.
+        estimate: under `drafter.calibrate`, the drafter's own log probability for the last edge of the path.
+        proposal: under recursive rejection, what the candidate and its siblings were drawn from.
     """
 
     token: Int[Array, "requests candidates"]
     parent: Int[Array, "requests candidates"]
     priority: Float[Array, "requests candidates"]
     max_depth: int = field(metadata={"static": True})
+    estimate: Float[Array, "requests candidates"] | None = None
+    proposal: Proposal | None = None
 
 
-@functools.partial(jax.jit, static_argnames=("budget", "shared", "branching"))
+@functools.partial(jax.jit, static_argnames=("budget", "shared", "branching", "threshold"))
 def grow(
     pool: Pool,
     budget: int,
@@ -36,6 +49,7 @@ def grow(
     *,
     shared: bool = True,
     branching: bool = True,
+    threshold: float = 0.0,
 ) -> Bool[Array, "requests candidates"]:
     """Choose at most `budget` candidates, each with its ancestors, for the highest total probability.
 
@@ -45,6 +59,7 @@ def grow(
         room: the greatest depth that each request can use; 0 leaves it out.
         shared: if false, the requests get equal quotas.
         branching: if false, a node keeps only its best child, which makes chains.
+        threshold: no candidate is chosen whose path is less likely than this, even if budget is left.
     """
     requests = pool.token.shape[0]
     room = jnp.full(requests, pool.max_depth) if room is None else jnp.minimum(room, pool.max_depth)
@@ -54,6 +69,8 @@ def grow(
     if not branching:
         priority = jnp.where(jax.vmap(_is_best_sibling)(pool.parent, priority), priority, -jnp.inf)
     priority = _along_paths(pool, priority, room)
+    if threshold:
+        priority = jnp.where(priority >= math.log(threshold), priority, -jnp.inf)
     if shared:
         return _best(priority.reshape(1, -1), jnp.array([budget]), budget).reshape(priority.shape)
     takes_part = room > 0

@@ -23,6 +23,13 @@ def gumbel_noise(
     return -jnp.log(-jnp.log1p(-uniform))
 
 
+def fork(seed: UInt32[Array, "rows 2"], label: Int[Array, "rows"] | int) -> UInt32[Array, "rows 2"]:
+    """Seeds whose noise is independent of these seeds' own, and of that under any other label."""
+    first = _mix(seed[:, 0] ^ _mix(jnp.asarray(label).astype(jnp.uint32) + jnp.uint32(0x9E3779B9)))
+    second = _mix(seed[:, 1] + first)
+    return jnp.stack([_mix(first ^ second), second], axis=1)
+
+
 def _mix(word: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:
     """A bijection on 32 bits, with the constants of Chris Wellons's lowbias32."""
     word = (word ^ (word >> 16)) * jnp.uint32(0x7FEB352D)

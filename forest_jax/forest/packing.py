@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from forest_jax.forest.growth import Pool
+from forest_jax.forest.growth import Pool, Proposal
 from pallas_kernels.tree_attention import TreeLayout
 from pallas_kernels.tree_scan import ScanLayout
 
@@ -29,6 +29,8 @@ class Forest:
         offsets: request r has rows `offsets[r]:offsets[r + 1]`.
         anchor: each request's anchor row, or -1 if it has no rows.
         max_depth: a bound on the candidates' depth below their anchor.
+        estimate: the pool's for each candidate, if it has one.
+        proposal: likewise.
     """
 
     token: Int[Array, "rows"]
@@ -39,6 +41,8 @@ class Forest:
     offsets: Int[Array, "requests+1"]
     anchor: Int[Array, "requests"]
     max_depth: int = field(metadata={"static": True})
+    estimate: Float[Array, "rows"] | None = None
+    proposal: Proposal | None = None
 
     @property
     def is_live(self) -> Bool[Array, "rows"]:
@@ -114,6 +118,10 @@ def pack(
     def in_order(values: Array, fill: int) -> Array:
         return jnp.full(rows, fill, jnp.int32).at[row].set(values.astype(jnp.int32), mode="drop")
 
+    def of_rows(values: Array) -> Array:
+        candidate = nodes(jnp.zeros(requests), jnp.broadcast_to(jnp.arange(candidates), chosen.shape), 0)
+        return values[in_order(request, 0), in_order(candidate, 0)]
+
     return Forest(
         token=in_order(token, 0),
         position=in_order(anchor_position[request] + depth, 0),
@@ -123,6 +131,8 @@ def pack(
         offsets=_offsets(size[:requests]),
         anchor=jnp.where(live, row, -1)[:requests],
         max_depth=pool.max_depth,
+        estimate=jax.tree.map(of_rows, pool.estimate),
+        proposal=jax.tree.map(of_rows, pool.proposal),
     )
 
 

@@ -38,6 +38,8 @@ def select(
     path: Int[Array, "rows depth"],
     shortlist: Int[Array, "rows tokens"] | None = None,
     shards: Shards = WHOLE,
+    *,
+    noisy: bool = True,
 ) -> Picked:
     """Apply `pick` to scores whose argmax is the next token. They are in the logits' units, `-inf` if filtered.
 
@@ -49,6 +51,7 @@ def select(
         path: the candidates between the anchor and that token, in any order, padded with -1.
         shortlist: the token of each column, if the columns are not the whole vocabulary.
         shards: the devices that share the vocabulary's columns.
+        noisy: if false, the scores are those before the noise.
     """
     settings = jax.tree.map(lambda values: values[request], batch.sampling)
     sampled = settings.temperature > 0
@@ -60,6 +63,8 @@ def select(
         scores = lax.cond(
             penalised.any(), lambda: penalise(logits, batch, request, path, shortlist, shards), lambda: logits
         )
+        if not noisy:
+            return pick(truncate(scores, settings, shards))
         token = shards.columns(logits)[None] if shortlist is None else shortlist
         noise = gumbel_noise(settings.seed, batch.length[request] + (path >= 0).sum(1), token)
         # The argmax of scores / T + noise, without the overflow at a small T.
@@ -77,6 +82,11 @@ def choose(
 ) -> Int[Array, "rows"]:
     """The target's token at each row, or `NO_TOKEN` where its logits are not finite."""
     token = select(lambda scores: shards.top_k(scores, 1)[1][:, 0], logits, batch, request, path, shards=shards)
+    return checked(token, logits, shards)
+
+
+def checked(token: Int[Array, "rows"], logits: Float[Array, "rows vocabulary"], shards: Shards) -> Int[Array, "rows"]:
+    """`NO_TOKEN` in place of a token that came from logits that are not finite."""
     return jnp.where(shards.sum((~jnp.isfinite(logits).all(1)).astype(jnp.int32)) == 0, token, NO_TOKEN)
 
 

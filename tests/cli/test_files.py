@@ -83,3 +83,24 @@ def test_overrides(tmp_path):
 def test_an_empty_kind_does_not_turn_the_drafter_off():
     with pytest.raises(InputError, match=r"drafter\.kind: is required"):
         load_config({"drafter": {"kind": None, "model": "some/drafter"}})
+
+
+def test_a_method_yields_to_the_keys_beside_it_and_replaces_those_before_it(tmp_path):
+    path = tmp_path / "config.yaml"
+    path.write_text("method: treespark\ndrafter: {model: org/b, width: 2}\nforest: {budget: 40, threshold: 0.1}")
+
+    def settings(*overrides):
+        config = load_config(path, overrides)
+        return config.drafter.model_dump(exclude_unset=True) | config.forest.model_dump(exclude_unset=True)
+
+    own = {"kind": "block", "model": "org/b", "budget": 40, "shared": False}
+    treespark = {"children": 8, "survivors_only": True, "calibrate": True, "rule": "recursive_rejection"}
+    assert settings() == own | treespark | {"width": 2, "threshold": 0.1}
+    assert settings("drafter.width=3", "method=pctree") == own | {"width": 3, "children": 4}
+    assert settings("drafter.kind=retrieval") == {"kind": "retrieval", "budget": 40, "threshold": 0.1}
+    assert settings("drafter.kind=retrieval", "method=pctree")["children"] == 4
+    assert load_config(path, ["drafter.kind=none"]).drafter.kind == "none"
+    with pytest.raises(InputError, match="did you mean 'pctree'"):
+        settings("method=pc-tree")
+    with pytest.raises(InputError, match=r"drafter\.shortlist"):
+        settings("method=dartree", "drafter.kind=retrieval")

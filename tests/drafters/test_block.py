@@ -14,7 +14,7 @@ from scipy import special
 
 from forest_jax import Capacity, Engine, InputError, SamplingParams, load_model
 from forest_jax.engine.state import slot_contents
-from forest_jax.forest.noise import gumbel_noise
+from forest_jax.forest.noise import fork, gumbel_noise
 from forest_jax.forest.packing import pack_known
 from forest_jax.models.cache import Layout
 from tests.drafters.block_models import DFLASH, FAMILIES, NaiveBlock, write_drafter
@@ -56,9 +56,14 @@ def target(tmp_path_factory):
 def rounds(target, pools_of, tmp_path):
     """Decodes, and gives each round's naive drafter, its room, and our pool."""
 
-    def run(family, options, *, on="dense", budget=NODES, params=None, slots=1):
-        folder, model = write_drafter(tmp_path, family), target(on)
-        config = {"drafter": {"kind": "block", "model": folder} | options, "forest": {"budget": budget}}
+    def run(family, options, *, method=None, on="dense", budget=NODES, params=None, slots=1):
+        # The texts run far past the positions that the drafter declares.
+        folder, model = write_drafter(tmp_path, family, {"max_position_embeddings": 8}), target(on)
+        config = {
+            "method": method,
+            "drafter": {"kind": "block", "model": folder} | options,
+            "forest": {"budget": budget},
+        }
         engine = Engine(model.model, config | {"engine": ENGINE | {"max_concurrency": slots}})
         pools = pools_of(engine, PROMPTS, params or SamplingParams(max_tokens=TOKENS))
         assert len(pools) > 8
@@ -108,14 +113,13 @@ def test_every_family_scores_as_its_step_by_step_model(rounds, family):
 
 
 def test_request_forest_grows_as_a_heap_on_a_hybrid_in_a_batch(rounds):
-    options = {"width": NODES, "survivors_only": True}
-    for naive, room, pool in rounds("dflash2", options, on="hybrid", slots=2, budget=40):
+    for naive, room, pool in rounds("dflash2", {}, method="request-forest", on="hybrid", slots=2, budget=40):
         expand = functools.partial(children, naive, count=4, shortlist=4)
         assert best(pool) == pytest.approx(best_first(room, expand), abs=1e-3)
 
 
 def test_ddtree_uses_the_marginals_alone(rounds):
-    for naive, room, pool in rounds("domino", {"head": False, "width": NODES, "children": NODES}):
+    for naive, room, pool in rounds("domino", {}, method="ddtree"):
 
         def expand(path, naive=naive):
             return children(naive, path, NODES, logits=naive.base[len(path)])
@@ -125,11 +129,11 @@ def test_ddtree_uses_the_marginals_alone(rounds):
 
 def test_treeflash_expands_only_each_positions_likeliest_tokens(rounds):
     leaves = 0
-    for naive, room, pool in rounds("treeflash", {"parents": 2, "width": NODES}):
+    for naive, room, pool in rounds("treeflash", {"parents": 2}, method="treeflash"):
 
         def expand(path, naive=naive):
             may_grow = not path or path[-1] in np.argsort(-naive.base[len(path) - 1])[:2]
-            return children(naive, path, 4) if may_grow else []
+            return children(naive, path, 16) if may_grow else []
 
         assert best(pool) == pytest.approx(best_first(room, expand), abs=1e-3)
         leaves += sum(not expand(path) for path in pool if len(path) < room)
@@ -137,14 +141,90 @@ def test_treeflash_expands_only_each_positions_likeliest_tokens(rounds):
 
 
 def test_dartree_keeps_a_fixed_width_and_penalises_depth(rounds):
-    options = {"shortlist": 8, "width": 3, "children": 3, "survivors_only": True, "depth_penalty": 0.2}
-    for naive, room, pool in rounds("domino", options):
-        kept = by_levels(room, 3, functools.partial(children, naive, count=8, shortlist=8), survivors_only=True)
+    for naive, room, pool in rounds("domino", {}, method="dartree"):
+        kept = by_levels(
+            room, 12, functools.cache(functools.partial(children, naive, count=64, shortlist=64)), survivors_only=True
+        )
         assert pool == pytest.approx({path: score - 0.2 * len(path) for path, score in kept.items()}, abs=1e-3)
 
 
+def test_pctree_pools_every_child_of_its_beam(rounds):
+    for naive, room, pool in rounds("dspark", {}, method="pctree"):
+        assert pool == pytest.approx(by_levels(room, 4, functools.partial(children, naive, count=4)), abs=1e-3)
+
+
+def treespark(naive, room, temperature, line, threshold):
+    """A heap of slots, each the next child of a node, ranked by the best token that it might still get."""
+
+    def acceptance(logprob):
+        return special.log_expit(line[0] * special.logit(np.exp(logprob)) + line[1])
+
+    def draws(path):
+        seed, listed = fork(np.uint32([[3, 5]]), 1), {token: q for q, token in children(naive, path, 32)}
+        for token in path:
+            seed = fork(seed, token)
+        noise = np.asarray(gumbel_noise(seed, np.array([len(naive.taps) + 1]), np.arange(99)[None]))[0]
+        return sorted(listed.items(), key=lambda item: -item[1] - temperature * noise[item[0]])
+
+    def queue(path, survival, left):
+        heapq.heappush(heap, (-survival - acceptance(max(q for _, q in left)), path, survival, left))
+
+    heap, tree = [], {}
+    if room:
+        queue((), 0, draws(()))
+    while heap and len(tree) < NODES and -heap[0][0] >= np.log(threshold):
+        cost, path, survival, ((token, q), *left) = heapq.heappop(heap)
+        tree[*path, token] = -cost
+        queue(path, survival, left)
+        if len(path) + 1 < room:
+            queue((*path, token), survival + acceptance(q), draws((*path, token)))
+    return tree
+
+
+@pytest.mark.parametrize(("temperature", "threshold"), [(0, 0.03), (0.8, 0.07)])
+def test_treespark_fills_calibrated_slots_down_to_its_threshold(target, tmp_path, monkeypatch, temperature, threshold):
+    monkeypatch.setattr("forest_jax.engine.runner.slot_contents", _with_seed((3, 5)))
+    folder, model, seen = write_drafter(tmp_path, "dspark"), target(), []
+    config = {"method": "treespark", "drafter": {"model": folder}, "forest": {"budget": NODES, "threshold": threshold}}
+    engine = Engine(model.model, config | {"engine": ENGINE})
+
+    def spy(shape, name, stage, *arguments, **options):
+        if name == "draft":
+            seen.append([np.array(arguments[1].fits.line[int(temperature > 0)])])
+        if name == "accept" and shape.budget:
+            seen[-1] += jax.device_get(arguments[:2])
+        return stage(*arguments, **options)
+
+    engine._loop.runner._call = spy
+    engine.generate(PROMPTS, SamplingParams(max_tokens=TOKENS, temperature=temperature))
+    sizes = set()
+    for line, batch, forest in seen:
+        text, paths = batch.text[0, : batch.length[0]].tolist(), [()]
+        for row in range(1, forest.offsets[-1]):
+            paths.append((*paths[forest.parent[row]], int(forest.token[row])))
+        naive = NaiveBlock(folder, "dspark", model.tables, model.streams(text[:-1]), text[-1])
+        assert set(paths[1:]) == treespark(naive, batch.room[0], temperature, line, threshold).keys()
+        sizes.add(len(paths) - 1)
+    assert len(sizes - {0}) > 1  # both the budget and the threshold have ended a tree
+    assert NODES in sizes
+    assert line.tolist() != [1, 0]
+
+
+def test_treespark_on_a_mesh(target, tmp_path):
+    if len(jax.devices()) != 8:
+        pytest.skip("this needs the eight virtual devices")
+    config = {"method": "treespark", "drafter": {"model": write_drafter(tmp_path, "dspark")}, "engine": ENGINE}
+    params = SamplingParams(max_tokens=24, temperature=1, top_p=0.9)
+    spread, alone = (
+        Engine(load_model(target().folder, mesh=mesh), config).generate(PROMPTS, params)
+        for mesh in (jax.sharding.Mesh(jax.devices()[:2], "tensor"), None)
+    )
+    assert token_ids(spread) == token_ids(alone)
+    assert [result.rounds for result in spread] == [result.rounds for result in alone] != [24] * 3
+
+
 def test_a_chain_ranked_by_the_confidence_head(rounds):
-    for naive, room, pool in rounds("dspark", {"width": 1, "children": 1, "confidence": True}):
+    for naive, room, pool in rounds("dspark", {"confidence": True}, method="chain"):
 
         def expand(path, naive=naive):
             return [(np.log(naive.confidence(path)), children(naive, path, 1)[0][1])]
@@ -198,7 +278,10 @@ def test_on_a_mesh(target, tmp_path, family, data, tensor):
 
 def test_a_useless_drafter_gets_one_warning(target, tmp_path, caplog):
     drafter = {"kind": "block", "model": write_drafter(tmp_path, "dspark"), "depth": 1, "children": 1}
-    Engine(target().model, {"drafter": drafter, "engine": ENGINE}).generate(PROMPTS * 3, SamplingParams(max_tokens=30))
+    chat = {"template": True, "variables": {"enable_thinking": True}}
+    engine = Engine(target().model, {"drafter": drafter, "engine": ENGINE, "chat": chat})
+    engine.generate(PROMPTS * 3, SamplingParams(max_tokens=30))
+    assert engine.report()["chat"] == chat
     assert len(caplog.messages) == 1
     assert "enable_thinking" in caplog.text
 
@@ -216,6 +299,8 @@ def test_a_useless_drafter_gets_one_warning(target, tmp_path, caplog):
         ("dspark", {"architectures": ["Qwen3ForCausalLM"]}, {}, "try drafter.kind=lm"),
         ("dspark-rnn-reduced", {"sample_from_anchor": None}, {}, "lacks sample_from_anchor"),
         ("dflash", {"is_causal": "false"}, {}, "is_causal must be true or false"),
+        ("dspark", {"linked_backbone": {"version": 2, "folder": "."}}, {}, 'linked_backbone must be {"version": 1'),
+        ("dspark", {"linked_backbone": {"version": 1, "folder": "gone"}}, {}, "the folder of its backbone is missing"),
         ("dflash", {}, {"depth": 5}, "drafts only 4 tokens"),
         ("dflash", {}, {"parents": 4}, "has no head in use"),
         ("domino", {}, {"parents": 4}, "depends on the whole path"),

@@ -117,7 +117,7 @@ def test_seeds(make_engine, engine):
     assert (other_run[0] == first, other_run[1] == own) == (False, True)
 
 
-def frequency_p_value(tmp_path):
+def frequency_p_value(tmp_path, **sections):
     """Of the second and third tokens together, which speculation decides, against the exact distribution."""
     options = {"vocab": 4, "gain": 0.8, "tokenizer": False}
     target, drafter = (
@@ -125,6 +125,7 @@ def frequency_p_value(tmp_path):
         write_checkpoint(tmp_path / "b", noise=0.5, **options),
     )
     config = {"drafter": {"kind": "lm", "model": drafter, "depth": 2, "children": 2}, "forest": {"budget": 100}}
+    config = {name: keys | sections.get(name, {}) for name, keys in config.items()}
     engine = Engine(load_model(target), config | {"engine": {"max_concurrency": 64, "max_context": 8, "page_size": 8}})
     results = engine.generate([[1, 2]] * 6000, SamplingParams(temperature=1, max_tokens=4))
     assert 1.2 < tokens_per_round(results) < 1.99  # candidates are both accepted and rejected

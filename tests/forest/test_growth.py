@@ -86,3 +86,9 @@ def test_any_parents_give_a_valid_forest(pool, parents, branching):
     chosen = as_nodes(grow(pool, 11, branching=branching))
     assert all(-1 <= pool.parent[request, node] < node for request, node in chosen)
     assert is_prefix_closed(pool, chosen)
+
+
+@given(pools(), st.sampled_from([5, 30]), ROOMS)
+def test_a_threshold_ends_the_heap_early(pool, budget, room):
+    likely = {node for node in best_first(pool, budget, room) if pool.priority[node] >= np.log(0.3)}
+    assert as_nodes(grow(pool, budget, room, threshold=0.3)) == likely

@@ -1,6 +1,5 @@
 """Grows a pool from one pass of a block drafter."""
 
-import functools
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -11,12 +10,12 @@ from jaxtyping import Array, Float, Int
 from forest_jax.drafters.beam import Beam, Edges, Frontier, search
 from forest_jax.drafters.block.heads import Head, Parents
 from forest_jax.drafters.block.model import BlockModel
+from forest_jax.drafters.edges import pick_edges
 from forest_jax.drafters.protocol import Drafter, Verified
 from forest_jax.forest.acceptance import Accepted
 from forest_jax.forest.batch import Batch
 from forest_jax.forest.growth import Pool
 from forest_jax.forest.packing import Forest
-from forest_jax.forest.sampling import select
 from forest_jax.forest.shards import WHOLE
 from forest_jax.models.cache import Cache, Capacity, Layout
 from forest_jax.models.layers import Linear
@@ -77,7 +76,8 @@ class BlockDrafter(Drafter):
     def draft(self, state: Cache, batch: Batch) -> tuple[Pool, Cache]:
         hidden = self.model.backbone(self.embed(batch.anchor_token), state, batch.page_table, batch.length - 1)
         positions = self.read(hidden, (batch.length > 0).sum())
-        in_one_batch = self._head is None or self.scoring.parents
+        # Nodes with one token share a row of the table, and must not share draws.
+        in_one_batch = (self._head is None or self.scoring.parents) and not self.beam.draws
         return (self._search_table if in_one_batch else self._search_levels)(positions, batch), state
 
     def embed(self, anchor: Int[Array, "requests"]) -> Float[Array, "requests*rows hidden"]:
@@ -150,18 +150,16 @@ class BlockDrafter(Drafter):
         elif self.model.token_offsets is not None:
             logits, columns = shards.top_k(logits, min(_REDUCED_SHORTLIST, self.model.shape.draft_vocab_size))
         shortlist, shards = (None, shards) if columns is None else (self.model.token_of(columns), WHOLE)
-        pick, request = functools.partial(self.beam.best_edges, shards=shards), jnp.repeat(at.request, nodes)
-        token, logprob = select(pick, logits, batch, request, path.reshape(parent.size, -1), shortlist, shards)
-        if shortlist is not None:
-            token = jnp.take_along_axis(shortlist, token, axis=1)
+        request = jnp.repeat(at.request, nodes)
+        edges = pick_edges(self.beam, logits, batch, request, path.reshape(parent.size, -1), shortlist, shards)
         if self.scoring.confidence:
             confidence = self.model.confidence_logit(jnp.repeat(at.normed, nodes, axis=0), parent.ravel())
-            logprob += jax.nn.log_sigmoid(confidence)[:, None] - logprob[:, :1]
-        return Edges(token.reshape(*parent.shape, -1), logprob.reshape(*parent.shape, -1)), state
+            shift = jax.nn.log_sigmoid(confidence)[:, None] - edges.logprob[:, :1]
+            edges = edges._replace(logprob=edges.logprob + shift)
+        return edges.under(*parent.shape), state
 
     def _search_levels(self, positions: Positions, batch: Batch) -> Pool:
         """Run the head on each level's frontier, so that it may depend on the whole path."""
-        assert self._head is not None
 
         def at(depth: Array | int) -> Positions:
             return jax.tree.map(lambda array: array[:, depth], positions)
@@ -171,11 +169,9 @@ class BlockDrafter(Drafter):
             return self._edges(at(frontier.depth), batch, frontier.token, inherited, frontier.path)
 
         anchor = batch.anchor_token[:, None]
-        zeros = jnp.zeros((*anchor.shape, self._head.state_size), jnp.float32)
+        zeros = jnp.zeros((*anchor.shape, self._head.state_size if self._head else 0), jnp.float32)
         first, state = self._edges(at(0), batch, anchor, zeros, jnp.full((*anchor.shape, 1), -1))
-        return search(
-            self.beam, batch.room, first, expand, jnp.repeat(state, self.beam.width, axis=1), self.output.shards
-        )
+        return search(self.beam, batch, first, expand, jnp.repeat(state, self.beam.width, axis=1), self.output.shards)
 
     def _search_table(self, positions: Positions, batch: Batch) -> Pool:
         """Score all (depth, parent) pairs in one batch. Only a position's likeliest tokens can then have children."""
@@ -189,12 +185,12 @@ class BlockDrafter(Drafter):
             lambda array: array.reshape(requests * depths, *array.shape[2:]),
             (positions, parent, jnp.zeros((*parent.shape, 0), jnp.float32), path),
         )
-        table = Edges(*(part.reshape(*parent.shape, -1) for part in self._edges(at, batch, *nodes)[0]))
+        table = self._edges(at, batch, *nodes)[0].under(*parent.shape)
 
         def expand(_: None, frontier: Frontier) -> tuple[Edges, None]:
             listed = (frontier.token[..., None] == parent[:, frontier.depth, None]) | (self._head is None)
             rank = listed.argmax(2)[..., None]
-            token, logprob = (jnp.take_along_axis(part[:, frontier.depth], rank, axis=1) for part in table)
+            token, logprob = (jnp.take_along_axis(part[:, frontier.depth], rank, axis=1) for part in table[:2])
             return Edges(token, jnp.where(listed.any(2, keepdims=True), logprob, -jnp.inf)), None
 
-        return search(self.beam, batch.room, Edges(*(part[:, 0, :1] for part in table)), expand, None)
+        return search(self.beam, batch, jax.tree.map(lambda part: part[:, 0, :1], table), expand, None)

@@ -1,0 +1,115 @@
+"""TreeSpark's calibration: an edge is accepted with the chance `sigmoid(slope * logit(q) + intercept)`.
+
+The two numbers are fitted by logistic regression while serving, from the edges whose parent was accepted.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from forest_jax.drafters.protocol import Drafter, Verified
+from forest_jax.forest.acceptance import Accepted
+from forest_jax.forest.batch import Batch
+from forest_jax.forest.growth import Pool
+from forest_jax.forest.packing import Forest
+from forest_jax.models.cache import Capacity
+
+_LOGITS = np.linspace(-12, 12, 97, dtype=np.float32)  # outcomes are counted at the nearest of these
+_UNCHANGED = np.array([1, 0], np.float32)
+_PRIOR = 4.0  # the precision of a prior around `_UNCHANGED`, worth a few dozen edges
+_MEMORY = 20_000  # edges
+_FADE = 0.99  # of the outcomes, in a round that verifies nothing
+_LARGEST_STEP = 0.25  # far from the optimum, Newton's method overshoots
+
+
+def calibrate(logprob: Float[Array, "*edges"], line: Float[Array, "*#edges 2"]) -> Float[Array, "*edges"]:
+    """The log probability of acceptance, given a slope and an intercept."""
+    return jax.nn.log_sigmoid(line[..., 0] * _logit(logprob) + line[..., 1])
+
+
+def _logit(logprob: Float[Array, "*edges"]) -> Float[Array, "*edges"]:
+    return jnp.minimum(logprob - jnp.log(-jnp.expm1(jnp.minimum(logprob, 0))), _LOGITS[-1])
+
+
+class Fit(NamedTuple):
+    """A slope and an intercept, and the outcomes that they follow from."""
+
+    line: Float[Array, "2"]
+    trials: Float[Array, "logits"]
+    hits: Float[Array, "logits"]
+
+    @classmethod
+    def empty(cls) -> "Fit":
+        return cls(jnp.asarray(_UNCHANGED), jnp.zeros_like(_LOGITS), jnp.zeros_like(_LOGITS))
+
+    def update(self, logprob: Float[Array, "edges"], counts: Bool[Array, "edges"], hit: Bool[Array, "edges"]) -> "Fit":
+        """Add the edges that count, and take one step of Newton's method."""
+        nearest = jnp.abs(jnp.maximum(_logit(logprob), _LOGITS[0])[:, None] - _LOGITS).argmin(1)
+        seen = counts[:, None] & (nearest[:, None] == jnp.arange(len(_LOGITS)))
+        kept = _MEMORY / jnp.maximum(self.trials.sum(), _MEMORY)
+        trials, hits = kept * self.trials + seen.sum(0), kept * self.hits + (seen & hit[:, None]).sum(0)
+
+        features, chance = (
+            np.stack([_LOGITS, np.ones_like(_LOGITS)]),
+            jax.nn.sigmoid(self.line[0] * _LOGITS + self.line[1]),
+        )
+        gradient = (features * (hits - trials * chance)).sum(1) - _PRIOR * (self.line - _UNCHANGED)
+        (a, b), (_, c) = (features * features[:, None] * trials * chance * (1 - chance)).sum(2) + _PRIOR * np.eye(2)
+        step = jnp.stack([c * gradient[0] - b * gradient[1], a * gradient[1] - b * gradient[0]]) / (a * c - b * b)
+        line = self.line + step * _LARGEST_STEP / jnp.maximum(jnp.abs(step).max(), _LARGEST_STEP)
+        # A positive slope keeps the drafter's order of siblings.
+        return Fit(jnp.maximum(line, np.array([0.05, -np.inf], np.float32)), trials, hits)
+
+
+class _State(NamedTuple):
+    inner: Any
+    fits: Fit  # for greedy requests, and for sampled ones
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Calibrated(Drafter):
+    """Any drafter that searches with the beam, with its edges calibrated."""
+
+    inner: Drafter
+
+    @property
+    def max_depth(self) -> int:
+        return self.inner.max_depth
+
+    @property
+    def max_lag(self) -> int | None:
+        return self.inner.max_lag
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        return self.inner.taps
+
+    def init_state(self, capacity: Capacity) -> _State:
+        return _State(self.inner.init_state(capacity), jax.tree.map(lambda part: jnp.stack([part, part]), Fit.empty()))
+
+    def catch_up(self, state: _State, batch: Batch, missed: Forest) -> _State:
+        return state._replace(inner=self.inner.catch_up(state.inner, batch, missed))
+
+    def draft(self, state: _State, batch: Batch) -> tuple[Pool, _State]:
+        line = state.fits.line[(batch.sampling.temperature > 0).astype(jnp.int32)]
+        pool, inner = self.inner.draft(state.inner, replace(batch, calibration=line))
+        return pool, state._replace(inner=inner)
+
+    def observe(self, state: _State, batch: Batch, forest: Forest, verified: Verified, accepted: Accepted) -> _State:
+        inner = self.inner.observe(state.inner, batch, forest, verified, accepted)
+        if forest.estimate is None:
+            return state._replace(inner=inner)
+        # Below a rejected node, an edge had no chance whatever its own merit.
+        tried = (forest.depth > 0) & accepted.keep[forest.parent]
+        sampled = batch.sampling.temperature[forest.request] > 0
+        modes = jnp.stack([~sampled, sampled]) & forest.is_live & (batch.room[forest.request] > 0)
+        # A fit that puts every edge below the threshold would never see another outcome, so it fades.
+        fade = jnp.where(modes.any(1) & ~(modes & tried).any(1), _FADE, 1)[:, None]
+        fits = state.fits._replace(trials=fade * state.fits.trials, hits=fade * state.fits.hits)
+        update = jax.vmap(Fit.update, in_axes=(0, None, 0, None))
+        return _State(inner, update(fits, forest.estimate, modes & tried, accepted.keep))
