@@ -51,12 +51,13 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
             settings.pop("drafter", None)
             settings.pop("method", None)
     for key, value in changes:
-        if key in ("drafter.kind", "method"):
+        if key in ("method", "drafter", "drafter.kind", "forest"):
             _set(settings, key, value)
     if settings.get("method") is not None:
-        _apply_method(settings, replace="method" in dict(changes))
+        _apply_method(settings, dict(changes))
     for key, value in changes:
-        _set(settings, key, value)
+        if key not in ("drafter", "forest"):
+            _set(settings, key, value)
     return parse(Config, settings)
 
 
@@ -69,7 +70,7 @@ def _set(settings: dict[str, Any], key: str, value: Any) -> None:
     settings[last] = value
 
 
-def _apply_method(settings: dict[str, Any], *, replace: bool) -> None:
+def _apply_method(settings: dict[str, Any], overrides: dict[str, Any]) -> None:
     """Fill in a method's search. One that is asked for by an override also replaces the file's own."""
     files, name = {path.stem: path for path in (_preset_folder() / "methods").glob("*.yaml")}, str(settings["method"])
     if name not in files:
@@ -77,6 +78,7 @@ def _apply_method(settings: dict[str, Any], *, replace: bool) -> None:
     method = _read(files[name])
     for section, kept in _NOT_OF_A_METHOD.items():
         if isinstance(own := settings.get(section, {}), dict):
+            replace = "method" in overrides and section not in overrides
             parts = {key: value for key, value in method[section].items() if key not in kept or key == "kind"}
             settings[section] = parts | {key: value for key, value in own.items() if key in kept or not replace}
 

@@ -3,6 +3,4 @@ target: {model: HuggingFaceTB/SmolLM2-135M-Instruct}
 drafter:
   kind: block
   model: ../drafters/smollm2-135m-dflash2
-  width: 1
-  children: 1
 forest: {budget: 15, shared: false, branching: false}

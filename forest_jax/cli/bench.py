@@ -85,11 +85,14 @@ def run(arguments: argparse.Namespace) -> int:
         mesh = pick_mesh(config.mesh)
         target = setup.load_target(config, mesh, progress)
         loader = setup.make_loader(config.engine, mesh, progress)
-        weights = {drafter: drafter.load(target, loader) for drafter in dict.fromkeys(a.drafter for a in arms.values())}
+        drafters = {arm.drafter.source: arm.drafter for arm in arms.values()}
+        weights = {source: drafter.load(target, loader) for source, drafter in drafters.items()}
         for concurrency in concurrencies:
             total = (arguments.nodes_per_request or 0) * concurrency
             engines = {
-                name: _engine(arm, concurrency, total or arm.forest.budget, target, weights[arm.drafter], progress)
+                name: _engine(
+                    arm, concurrency, total or arm.forest.budget, target, weights[arm.drafter.source], progress
+                )
                 for name, arm in arms.items()
             }
             for path, entries in files.items():
@@ -122,15 +125,8 @@ def _arms(config: Config, names: list[str], others: dict[str, Config]) -> dict[s
     for name, other in others.items():
         if name in arms:
             raise InputError(f"--with {name} has the name of an arm in --arms")
-        for section, keys in other.model_dump(
-            exclude={*_OWN, "method", "version"}, exclude_unset=True, exclude_none=True
-        ).items():
-            if differing := [
-                key for key, value in keys.items() if value != getattr(getattr(config, section), key, None)
-            ]:
-                raise InputError(
-                    f"--with {name} has another {section}.{differing[0]} than --config, so it would not compare"
-                )
+        if other.target and config.target and other.target.model != config.target.model:
+            raise InputError(f"--with {name} has another target.model than --config, so it would not compare")
         arms[name] = config.model_copy(update={section: getattr(other, section) for section in _OWN})
     return arms
 

@@ -1,7 +1,6 @@
 """The `drafter` section of a config: each kind's settings, and how to build it."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
@@ -24,6 +23,16 @@ Weights = Model | BlockModel
 
 
 class _Kind(Section):
+    @property
+    def draws(self) -> bool:
+        """Whether its candidates are random draws, to be verified by recursive rejection."""
+        return False
+
+    @property
+    def source(self) -> tuple[Any, ...]:
+        """Equal for two sections that `load` the same weights."""
+        return tuple(self.model_dump(include={"kind", "model", "dtype"}).values())
+
     def check(self, target: ModelInfo, dtype: DType, loader: Loader) -> None:
         """Refuse a drafter that cannot serve a target of this dtype, before the target is loaded."""
 
@@ -45,7 +54,7 @@ class NoDrafter(_Kind):
 
 
 class _BeamKind(_Kind):
-    depth: int = Field(default=8, ge=1, le=64)
+    depth: Annotated[Annotated[int, Field(ge=1, le=64)] | None, AUTO] = None
     width: int = Field(default=4, ge=1, le=64)
     children: int = Field(default=4, ge=1, le=64)
     sharpness: float = Field(default=1.0, gt=0)
@@ -56,29 +65,29 @@ class _BeamKind(_Kind):
     rule: Literal["shared_noise", "recursive_rejection"] = "shared_noise"
 
     @property
-    def _draws(self) -> bool:
+    def draws(self) -> bool:
         return self.rule == "recursive_rejection"
 
     @pydantic.model_validator(mode="after")
     def _ranks_before_drawing(self) -> Self:
         """Each of these would let a draw decide whether it, or another node with the same draws, is verified."""
         for key in ("stop_below", "parents", "confidence"):
-            if self._draws and key in self.model_fields_set and getattr(self, key):
+            if self.draws and key in self.model_fields_set and getattr(self, key):
                 raise refusal(key, "would bias the samples of drafter.rule=recursive_rejection")
         return self
 
-    def _beam(self, *, branching: bool) -> Beam:
+    def _beam(self, *, branching: bool, depth: int = 8) -> Beam:
         width, children = (self.width, self.children) if branching else (1, 1)
-        stop_below = 0.0 if self._draws else self.stop_below
+        stop_below = 0.0 if self.draws else self.stop_below
         return Beam(
-            self.depth,
+            self.depth or depth,
             width,
             children,
             self.sharpness,
             stop_below,
             self.survivors_only,
             self.depth_penalty,
-            self._draws,
+            self.draws,
         )
 
     def _calibrated(self, drafter: Drafter) -> Drafter:
@@ -166,9 +175,7 @@ class BlockKind(_BeamKind):
     def build(self, target: Model, model: Weights | None, *, branching: bool) -> Drafter:
         if not isinstance(model, BlockModel):
             raise InputError("a language model was passed as the drafter, which needs drafter.kind=lm")
-        beam = self._beam(branching=branching)
-        if "depth" not in self.model_fields_set:
-            beam = replace(beam, depth=model.shape.depth)
+        beam = self._beam(branching=branching, depth=model.shape.depth)
         embedding, output = model.embedding or target.decoder.embedding, model.output or target.decoder.output
         scoring = self._scoring(model.shape)
         return self._calibrated(BlockDrafter(model, embedding, output, beam, scoring, target.info.vocab_size))
@@ -178,14 +185,10 @@ class BlockKind(_BeamKind):
         shortlist = head.top_k if isinstance(head, SelectorShape) else 64 if isinstance(head, DominoShape) else 0
         shortlist = shortlist if self.shortlist is None else self.shortlist
         parents = shortlist if isinstance(head, SelectorShape) else 16 if isinstance(head, TreeFlashShape) else 0
-        parents = 0 if self._draws else parents if self.parents is None else self.parents
+        parents = 0 if self.draws else parents if self.parents is None else self.parents
         has_state = isinstance(head, DominoShape) or (isinstance(head, MarkovShape) and head.kind == "rnn")
         for key, problem, applies in (
-            (
-                "depth",
-                f"drafts only {shape.depth} tokens",
-                "depth" in self.model_fields_set and self.depth > shape.depth,
-            ),
+            ("depth", f"drafts only {shape.depth} tokens", (self.depth or 0) > shape.depth),
             ("parents", "has no head in use", parents and head is None),
             ("parents", "has a head that depends on the whole path", parents and has_state),
             ("confidence", "has no confidence head", self.confidence and not shape.confidence_inputs),

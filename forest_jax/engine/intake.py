@@ -1,9 +1,10 @@
 """From a caller's prompt and settings to a request."""
 
+import itertools
 import numbers
 from collections import deque
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ class Intake:
     model: ModelInfo
     config: Config
     max_context: int
+    _serial: Iterator[int] = field(default_factory=itertools.count)
 
     def request(self, index: int, prompt: Prompt, own: SamplingParams | None, outbox: deque[Update]) -> Request:
         """A prompt that cannot be served gives a request that has failed already, and disturbs no other."""
@@ -58,11 +60,11 @@ class Intake:
         return frozenset([*params.stop_token_ids, *named, *(() if params.ignore_eos else self.model.eos_ids)])
 
     def _seed(self, own: int | None, index: int) -> tuple[int, int]:
-        if own is None:
-            sequence = np.random.SeedSequence(self.config.sampling.seed or 0, spawn_key=(index,))
-        else:
-            sequence = np.random.SeedSequence(own)
-        first, second = sequence.generate_state(2).tolist()
+        seed, key = (self.config.sampling.seed or 0, [index]) if own is None else (own, [])
+        if self.config.drafter.draws:
+            # Other requests' draws decide which of this one's are verified, so no two may have the same.
+            key.append(next(self._serial))
+        first, second = np.random.SeedSequence(seed, spawn_key=key).generate_state(2).tolist()
         return first, second
 
     def encode(self, prompt: Any) -> list[int]:

@@ -35,7 +35,7 @@ class Checkpoint:
     stored: dict[str, Stored]
 
     def fingerprint(self) -> int:
-        """Tells checkpoints of one architecture apart, from the first row of a few dozen tensors."""
+        """Tells checkpoints of one architecture apart, from the first row of a few dozen tensors. Files keep it."""
         names = sorted(self.stored)
         sample = (self.stored[name].read(range(1)).tobytes() for name in names[:: len(names) // 32 | 1])
         return zlib.crc32(b"".join(sample))

@@ -35,7 +35,9 @@ def invent_prompts(
         raise InputError(f"training.invent needs a chat template, which {target.name} lacks")
     first, second = (tokenizer.encode_chat([{"role": "user", "content": word}], {}) for word in ("Apple", "Why"))
     header = first[: next(i for i, pair in enumerate(zip(first, second, strict=False)) if pair[0] != pair[1])]
-    params = [SamplingParams(temperature=1, max_tokens=_INVENTED_TOKENS, seed=seed << 32 | i) for i in range(count)]
+    # Every key is given, since the config's own are for the answers.
+    plain = SamplingParams().model_dump() | {"temperature": 1, "max_tokens": _INVENTED_TOKENS}
+    params = [SamplingParams.model_validate(plain | {"seed": seed << 32 | index}) for index in range(count)]
     openings = [tokenizer.encode(opening, add_special_tokens=False) for opening in settings.openings]
     prompts = [header + openings[index % len(openings)] for index in range(count)]
     lines = _generate(engine, prompts, params, file, "Inventing prompts", progress)
@@ -43,7 +45,9 @@ def invent_prompts(
         line["prompt_token_ids"][len(header) :] + line["token_ids"] for line in lines if line["finish_reason"] == "stop"
     )
     texts = (tokenizer.decode(turn).strip() for turn in turns)
-    return list(dict.fromkeys(filter(None, texts)))
+    if len(kept := list(dict.fromkeys(filter(None, texts)))) < count / 2:
+        logger.warning("kept %d of %d invented prompts; the others were repeats, or ran too long", len(kept), count)
+    return kept
 
 
 def answer(
@@ -68,7 +72,7 @@ def _generate(
     content = file.read_bytes() if file.exists() else b""
     whole = content[: content.rfind(b"\n") + 1]  # a kill may have cut the last line short
     try:
-        done = {line["index"]: line for line in map(json.loads, whole.splitlines())}
+        done = {line["index"]: line for line in map(json.loads, whole.splitlines()) if not line["error"]}
     except (ValueError, KeyError, TypeError):
         raise InputError(f"{file} is damaged; delete it to generate its texts again") from None
     left = [index for index in range(len(prompts)) if index not in done]

@@ -12,28 +12,29 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from forest_jax.config import TrainingConfig
-from forest_jax.drafters.block.config import LINK_VERSION, VOCABULARY_TENSORS, BlockShape
+from forest_jax.drafters.block.checkpoint import BlockSource
+from forest_jax.drafters.block.config import VOCABULARY_TENSORS, BlockShape, Link, layer_options
 from forest_jax.errors import InputError
-from forest_jax.models.architecture import AttentionShape, MLPShape
+from forest_jax.models.architecture import Architecture, AttentionShape, MLPShape
 from forest_jax.models.model import ModelInfo
 from forest_jax.training.student import Tensors
 
 _CLASSES = {"dflash": "DFlash", "dflash2": "DFlash2", "dspark": "DSpark", "domino": "Domino", "treeflash": "TreeFlash"}
 
 
-def new_config(settings: TrainingConfig, target: ModelInfo, start: BlockShape | None) -> dict[str, Any]:
+def new_config(settings: TrainingConfig, target: ModelInfo, start: BlockSource | None) -> dict[str, Any]:
     """Sizes that the settings leave open follow the drafter that the run starts from, or else the target."""
-    settings = settings if start is None else _like(start, settings)
-    architecture, family = target.architecture, settings.family
-    layers, attention = len(architecture.layers), architecture.first(AttentionShape) or AttentionShape(8, 2, 64)
-    taps = settings.target_layers or sorted({round(layers * share) for share in (0.1, 0.4, 0.7, 0.9)} - {layers})
-    if max(taps) >= layers:
+    architecture, family, layers = target.architecture, settings.family, len(target.architecture.layers)
+    theirs, settings = (None, settings) if start is None else (start.shape, _like(start.shape, settings))
+    # Other programs would read the last layer after the final norm.
+    spread = {min(round(layers * share), max(layers - 2, 0)) for share in (0.1, 0.4, 0.7, 0.9)}
+    if max(taps := settings.target_layers or sorted(spread)) >= layers:
         raise InputError(f"training.target_layers must be below the {layers} layers of {target.name}")
     options: dict[str, Any] = {
-        "mask_token_id": start.mask_token if start else _mask_token(target),
+        "mask_token_id": theirs.mask_token if theirs else _mask_token(target),
         "target_layer_ids": list(taps),
     }
-    convolution = start and start.convolution
+    convolution = theirs and theirs.convolution
     if family == "dflash2" and not convolution:
         convolution = 2, math.gcd(16, architecture.hidden_size)
     if convolution:
@@ -51,22 +52,8 @@ def new_config(settings: TrainingConfig, target: ModelInfo, start: BlockShape | 
         options["shift_label" if family == "domino" else "sample_from_anchor"] = shifted
     config = {
         "architectures": [f"{_CLASSES[family]}DraftModel"],
-        "model_type": "qwen3",
         "dtype": "bfloat16",
-        "vocab_size": architecture.vocab_size,
-        "hidden_size": architecture.hidden_size,
-        "intermediate_size": settings.mlp_size or 3 * architecture.hidden_size,
-        "num_hidden_layers": settings.layers,
-        "layer_types": ["full_attention"] * settings.layers,
-        "num_attention_heads": attention.heads,
-        "num_key_value_heads": settings.kv_heads or attention.kv_heads,
-        "head_dim": attention.head_dim,
-        "max_position_embeddings": architecture.max_positions,
-        "rms_norm_eps": 1e-6,
-        "rope_parameters": {
-            "rope_type": "default",
-            "rope_theta": architecture.rope.theta if architecture.rope else 1e6,
-        },
+        **(_new_layers(settings, architecture) if start is None else _same_layers(start)),
         "num_target_layers": layers,
         "block_size": settings.block_size,
         "dflash_config": options,
@@ -76,6 +63,35 @@ def new_config(settings: TrainingConfig, target: ModelInfo, start: BlockShape | 
     if settings.draft_vocab_size and settings.draft_vocab_size < architecture.vocab_size:
         config["draft_vocab_size"] = settings.draft_vocab_size
     return config
+
+
+def _new_layers(settings: TrainingConfig, target: Architecture) -> dict[str, Any]:
+    attention = target.first(AttentionShape) or AttentionShape(8, 2, 64)
+    return {
+        "model_type": "qwen3",
+        "vocab_size": target.vocab_size,
+        "hidden_size": target.hidden_size,
+        "intermediate_size": settings.mlp_size or 3 * target.hidden_size,
+        "num_hidden_layers": settings.layers,
+        "layer_types": ["full_attention"] * settings.layers,
+        "num_attention_heads": attention.heads,
+        "num_key_value_heads": settings.kv_heads or attention.kv_heads,
+        "head_dim": attention.head_dim,
+        "max_position_embeddings": target.max_positions,
+        "rms_norm_eps": 1e-6,
+        "rope_parameters": {"rope_type": "default", "rope_theta": target.rope.theta if target.rope else 1e6},
+    }
+
+
+def _same_layers(start: BlockSource) -> dict[str, Any]:
+    shape, config = start.shape, layer_options(start.config)
+    if config["sliding_window"] is None:
+        del config["sliding_window"], config["use_sliding_window"]
+    if len(set(shape.causal)) == 1:  # otherwise the sliding layers are causal, which is the default
+        config["is_causal"] = shape.causal[0]
+    scales = {"input_embedding_scale": shape.embedding_scale, "output_multiplier": shape.logit_scale}
+    config |= {key: scale for key, scale in scales.items() if scale != 1}
+    return config | ({"final_logit_softcapping": shape.logit_cap} if shape.logit_cap else {})
 
 
 def _like(start: BlockShape, settings: TrainingConfig) -> TrainingConfig:
@@ -92,6 +108,9 @@ def _like(start: BlockShape, settings: TrainingConfig) -> TrainingConfig:
         "draft_vocab_size": start.draft_vocab_size,
     }
     given = settings.model_dump(exclude_unset=True, exclude_none=True)
+    for key in given.keys() & theirs.keys() - {"draft_vocab_size"}:
+        if given[key] != theirs[key]:
+            raise InputError(f"training.{key}={given[key]}, but training.backbone has {theirs[key]}")
     return settings.model_copy(update={key: value for key, value in theirs.items() if key not in given})
 
 
@@ -101,13 +120,13 @@ def _mask_token(target: ModelInfo) -> int:
     return max(special, default=target.vocab_size - 1)
 
 
-def export(folder: Path, config: dict[str, Any], shape: BlockShape, tensors: Tensors, link: Path | None) -> None:
+def export(folder: Path, config: dict[str, Any], shape: BlockShape, tensors: Tensors, link: Link | None) -> None:
     """The target's tables are left out, but for the rows of a smaller vocabulary. So is all that `link` holds."""
     left_out = {"embed_tokens.weight", "d2t"} if "d2t" in tensors else {"embed_tokens.weight", "lm_head.weight"}
     if link is not None:
         left_out |= {*filter(shape.backbone_name, tensors), *VOCABULARY_TENSORS}
-        path = Path(os.path.relpath(link.resolve(), folder.resolve())).as_posix()
-        config = config | {"linked_backbone": {"version": LINK_VERSION, "folder": path}}
+        path = Path(os.path.relpath(Path(link.folder).expanduser().resolve(), folder.resolve())).as_posix()
+        config = config | {"linked_backbone": {"version": 1, "folder": path, "fingerprint": link.fingerprint}}
     stored = {name: np.asarray(tensor).astype(jnp.bfloat16) for name, tensor in tensors.items() if name not in left_out}
     if "d2t" in tensors and link is None:
         offsets = np.asarray(tensors["d2t"], np.int64)

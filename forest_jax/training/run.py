@@ -1,10 +1,8 @@
 """From a target and prompts to a drafter in a folder. Running it again goes on where it stopped."""
 
-import json
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -16,16 +14,14 @@ from forest_jax.engine.engine import Engine
 from forest_jax.engine.intake import Prompt
 from forest_jax.engine.mesh import pick_mesh
 from forest_jax.errors import InputError
-from forest_jax.models.hub import read_json
 from forest_jax.models.model import Progress
 from forest_jax.training.answers import answer, invent_prompts
 from forest_jax.training.batches import Batcher
+from forest_jax.training.claims import Claim
 from forest_jax.training.export import export, new_config
 from forest_jax.training.optimise import Report, Trainer
-from forest_jax.training.starting import borrowed_backbone, table_scales, tap_scales, target_tables
+from forest_jax.training.starting import borrow_backbone, table_scales, tap_scales, target_tables
 from forest_jax.training.student import initial_tensors
-
-_VERSION = 1
 
 
 def train(
@@ -44,23 +40,23 @@ def train(
     mesh = pick_mesh(config.mesh)
     info = setup.inspect_target(config, *mesh.devices.shape)
     start = BlockSource.inspect(settings.backbone, info) if settings.backbone else None
-    drafter_config = new_config(settings, info, start.shape if start else None)
+    drafter_config = new_config(settings, info, start)
     shape = parse_block(drafter_config, "training", len(info.architecture.layers))
-    borrowed = borrowed_backbone(start, shape, settings) if start else {}
-    link = Path(str(settings.backbone)).expanduser() if settings.link_backbone else None
-    if link is not None and not link.is_dir():
-        raise InputError("training.link_backbone needs a training.backbone that is a folder")
+    borrowed, link = borrow_backbone(start, shape, settings) if start else ({}, None)
 
-    sources = config.model_dump(mode="json", include={"target", "sampling", "chat"})
-    sources |= {
-        "prompts": zlib.crc32(repr((prompts, params)).encode()),
-    } | settings.model_dump(mode="json", include={"invent", "openings"})
-    _claim(texts_folder, "texts.json", sources)
-    _claim(
-        output,
-        "training.json",
-        sources | settings.model_dump(mode="json", exclude={"checkpoint_every", "remember_states"}),
+    # Models count by their weights, since a folder may move or be filled anew.
+    sources = config.model_dump(mode="json", include={"sampling", "chat"})
+    sources |= {"target": info.open_weights().fingerprint(), "dtype": config.target and config.target.dtype}
+    sources |= {"prompts": _digest((prompts, params))} | settings.model_dump(
+        mode="json", include={"invent", "openings"}
     )
+    recipe = sources | settings.model_dump(mode="json", exclude={"checkpoint_every", "remember_states"})
+    recipe["backbone"] = link and link.fingerprint
+    texts_claim, drafter_claim = Claim.of_texts(texts_folder), Claim.of_drafter(output, texts_folder)
+    texts_claim.check(sources)
+    drafter_claim.check(recipe)
+    texts_claim.write(sources)
+    drafter_claim.write(recipe)
 
     target = setup.load_target(config, mesh, progress)
     engine = Engine(target, config.model_copy(update={"target": None}), progress=progress)
@@ -73,6 +69,8 @@ def train(
     del engine
     if len(texts) < 2:
         raise InputError(f"training needs at least 2 answers of 2 tokens or more, and has {len(texts)}")
+    drafter_claim.check(answers := {"set of answers": _digest(texts)})
+    drafter_claim.write(answers)
     texts = [texts[index] for index in np.random.default_rng(0).permutation(len(texts))]
 
     on_cpu = mesh.devices.flat[0].platform == "cpu"
@@ -86,28 +84,8 @@ def train(
     trained = {name: tensors.pop(name) for name in new if not (settings.freeze_backbone and name in borrowed)}
     trainer = Trainer(settings, shape, info.vocab_size, mesh, table_scales(new) | {fuse: scales})
     trained = trainer.run(trained, tensors, batcher, len(texts), output / "checkpoints", progress, report)
-    export(output, drafter_config, shape, tensors | trained, link)
+    export(output, drafter_config, shape, tensors | trained, link if settings.link_backbone else None)
 
 
-def _claim(folder: Path, name: str, settings: dict[str, Any]) -> None:
-    """Note what a folder's contents follow from, and refuse to go on from those of other settings."""
-    file, settings = folder / name, {"version": _VERSION} | settings
-    if not file.exists():
-        if taken := [other for other in _CONTENTS[name] if (folder / other).exists()]:
-            raise InputError(f"{folder} already has {taken[0]}, which training would replace; choose another folder")
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            file.write_text(json.dumps(settings, indent=2) + "\n")
-        except OSError as error:
-            raise InputError(f"cannot write to {folder}: {error.strerror}") from error
-    stored = read_json(file)
-    if changed := [key for key, value in stored.items() if settings.get(key) != value]:
-        raise InputError(
-            f"{file} is from a run with another {changed[0]!r}; restore it to resume, or choose another folder"
-        )
-
-
-_CONTENTS = {
-    "texts.json": ("answers.jsonl", "invented.jsonl"),
-    "training.json": ("config.json", "model.safetensors", "checkpoints"),
-}
+def _digest(value: object) -> int:
+    return zlib.crc32(repr(value).encode())

@@ -1,12 +1,13 @@
 """The tensors that a run starts from: new ones, another drafter's backbone, and the target's tables."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
 from forest_jax.config import TrainingConfig
 from forest_jax.drafters.block.checkpoint import BlockSource
-from forest_jax.drafters.block.config import BlockShape
+from forest_jax.drafters.block.config import VOCABULARY_TENSORS, BlockShape, Link
 from forest_jax.errors import InputError
 from forest_jax.models.model import ModelInfo
 from forest_jax.models.tensors import Stored
@@ -15,24 +16,25 @@ from forest_jax.training.batches import Examples
 from forest_jax.training.student import Tensors
 
 
-def borrowed_backbone(start: BlockSource, shape: BlockShape, settings: TrainingConfig) -> Tensors:
-    """Another drafter's backbone, and its smaller vocabulary if it has one of this size."""
+def borrow_backbone(start: BlockSource, shape: BlockShape, settings: TrainingConfig) -> tuple[Tensors, Link]:
+    """Another drafter's backbone, with its smaller vocabulary if it has one of this size, and where they are from."""
     theirs, checkpoint = start.open_weights()
-    same = ["rows", "shifted", "taps", "convolution", "causal", "embedding_scale", "logit_scale", "logit_cap"]
-    for key in [*same, "draft_vocab_size"] if settings.link_backbone else same:
-        if getattr(theirs, key) != getattr(shape, key):
-            raise InputError(
-                f"training.backbone has {key}={getattr(theirs, key)}, but these settings give {getattr(shape, key)}"
-            )
-    if (theirs.body.layers, theirs.body.rope) != (shape.body.layers, shape.body.rope):
-        raise InputError("training.backbone has other layers than training.layers, mlp_size and kv_heads give")
-    if settings.link_backbone and theirs.backbone_folder is not None:
-        raise InputError(f"training.link_backbone needs the backbone's own folder, but {start.name} links to another")
-    stored = checkpoint.stored
-    tensors = {shape.prefix + inner: _read(stored[name]) for name in stored if (inner := theirs.backbone_name(name))}
+    if settings.link_backbone:
+        for problem, applies in (
+            ("is no folder", not Path(start.name).expanduser().is_dir()),
+            ("is itself linked", theirs.link is not None),
+            ("is stored in FP8", theirs.body.fp8_block is not None),
+            ("has another draft_vocab_size", theirs.draft_vocab_size != shape.draft_vocab_size),
+            ("lacks DFlash2's convolutions", theirs.convolution != shape.convolution),
+        ):
+            if applies:
+                raise InputError(f"training.link_backbone=true, but {start.name} {problem}")
+    lent = start.lendable(checkpoint.stored)
+    stored = lent.stored
+    tensors = {shape.prefix + name: _read(stored[name]) for name in stored if name not in VOCABULARY_TENSORS}
     if theirs.draft_vocab_size == shape.draft_vocab_size < shape.body.vocab_size:
         tensors |= {"lm_head.weight": _read(stored["lm_head.weight"]), "d2t": _read(stored["d2t"], np.int32)}
-    return tensors
+    return tensors, Link(start.name, lent.fingerprint())
 
 
 def target_tables(target: ModelInfo, shape: BlockShape, texts: Sequence[Text]) -> Tensors:

@@ -99,6 +99,8 @@ def test_a_method_yields_to_the_keys_beside_it_and_replaces_those_before_it(tmp_
     assert settings("drafter.width=3", "method=pctree") == own | {"width": 3, "children": 4}
     assert settings("drafter.kind=retrieval") == {"kind": "retrieval", "budget": 40, "threshold": 0.1}
     assert settings("drafter.kind=retrieval", "method=pctree")["children"] == 4
+    assert settings("forest={budget: 7}")["threshold"] == 0.02
+    assert settings("method=pctree", "drafter={model: org/b, width: 3}") == own | {"width": 3, "children": 4}
     assert load_config(path, ["drafter.kind=none"]).drafter.kind == "none"
     with pytest.raises(InputError, match="did you mean 'pctree'"):
         settings("method=pc-tree")

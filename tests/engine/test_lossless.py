@@ -117,7 +117,7 @@ def test_seeds(make_engine, engine):
     assert (other_run[0] == first, other_run[1] == own) == (False, True)
 
 
-def frequency_p_value(tmp_path, **sections):
+def frequency_p_value(tmp_path, seed=None, **sections):
     """Of the second and third tokens together, which speculation decides, against the exact distribution."""
     options = {"vocab": 4, "gain": 0.8, "tokenizer": False}
     target, drafter = (
@@ -127,7 +127,7 @@ def frequency_p_value(tmp_path, **sections):
     config = {"drafter": {"kind": "lm", "model": drafter, "depth": 2, "children": 2}, "forest": {"budget": 100}}
     config = {name: keys | sections.get(name, {}) for name, keys in config.items()}
     engine = Engine(load_model(target), config | {"engine": {"max_concurrency": 64, "max_context": 8, "page_size": 8}})
-    results = engine.generate([[1, 2]] * 6000, SamplingParams(temperature=1, max_tokens=4))
+    results = engine.generate([[1, 2]] * 6000, SamplingParams(temperature=1, max_tokens=4, seed=seed))
     assert 1.2 < tokens_per_round(results) < 1.99  # candidates are both accepted and rejected
 
     naive, expected, found = NaiveModel(target), np.zeros((4, 4)), np.zeros((4, 4))

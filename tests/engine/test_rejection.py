@@ -99,7 +99,8 @@ TREESPARK = {
 
 
 def test_two_tokens_together_follow_the_target_under_a_threshold_and_a_shared_budget(tmp_path):
-    assert frequency_p_value(tmp_path, **TREESPARK) > 0.01
+    """Even if all requests ask for one seed."""
+    assert frequency_p_value(tmp_path, seed=1, **TREESPARK) > 0.01
 
 
 def test_ranking_by_a_draws_own_probability_fails_that_test(tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +12,15 @@ from safetensors.numpy import load_file
 
 from forest_jax import Engine, SamplingParams, load_model
 from forest_jax.cli.main import main
+from forest_jax.config import TrainingConfig
+from forest_jax.drafters.block.checkpoint import BlockSource
 from forest_jax.drafters.block.config import parse_block
+from forest_jax.models.model import inspect_model
 from forest_jax.training import optimise
+from forest_jax.training.export import new_config
 from forest_jax.training.student import assemble, run_blocks
 from tests.drafters.block_models import FAMILIES, HIDDEN, VOCAB, NaiveBlock, write_drafter
+from tests.random_models import CONFIGS, write_model
 from tests.tiny import random_prompts, token_ids, tokens_per_round, write_checkpoint
 
 PROMPTS = random_prompts(5, seed=1, longest=9)
@@ -124,6 +130,24 @@ def test_a_head_on_a_frozen_backbone(train, tmp_path):
     np.testing.assert_equal({name: head[f"model.{name}"] for name in base}, base)
     assert head["ar_approximation.d.weight"].any()
     assert train("other", family="domino", shifted=True, backbone=tmp_path / "base") == 2
+
+
+@pytest.mark.parametrize(("family", "head"), [("dflash", "dflash2"), ("dspark-rnn-reduced", "domino")])
+def test_a_published_backbone_keeps_its_windows_masks_and_scales(tmp_path, family, head):
+    target = inspect_model(write_model(tmp_path / "target", CONFIGS["dense"]))
+    start = BlockSource.inspect(write_drafter(tmp_path / "start", family), target)
+    shape = parse_block(new_config(TrainingConfig(family=head), target, start), "new", 2)
+    own = {key: getattr(start.shape, key) for key in ("head", "convolution", "target_layers")}
+    assert replace(shape, **own, body=replace(shape.body, stored_dtype=start.shape.body.stored_dtype)) == start.shape
+
+
+def test_a_failed_start_can_be_corrected_and_new_weights_are_noticed(train, tmp_path, capsys):
+    target = f"target.model={write_checkpoint(tmp_path / 'target')}"
+    assert train("out", target, "engine.max_context=2", family="dflash", steps=2) == 2
+    assert train("out", target, family="dflash", steps=1) == 0
+    write_checkpoint(tmp_path / "target", noise=0.1)
+    assert train("out", target, family="dflash", steps=1) == 2
+    assert "from a run with another 'target'" in capsys.readouterr().err
 
 
 def test_a_linked_head_takes_its_sizes_and_tensors_from_the_backbones_folder(train, tiny, tmp_path):

@@ -1,10 +1,12 @@
 """Finds, checks and loads a block drafter's checkpoint."""
 
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from forest_jax.drafters.block.config import VOCABULARY_TENSORS, BlockShape, check_target, parse_block
+from forest_jax.drafters.block.config import VOCABULARY_TENSORS, BlockShape, Link, check_target, parse_block
 from forest_jax.drafters.block.model import BlockModel
 from forest_jax.errors import InputError
 from forest_jax.forest.shards import TENSOR, WHOLE, Shards
@@ -20,6 +22,7 @@ class BlockSource:
 
     name: str
     shape: BlockShape
+    config: dict[str, Any]
 
     @classmethod
     def inspect(cls, name: str, target: ModelInfo) -> "BlockSource":
@@ -27,7 +30,7 @@ class BlockSource:
         config = read_json(locate(name, weights=False) / "config.json")
         shape = parse_block(config, name, len(target.architecture.layers))
         check_target(shape, name, target.architecture, target.name)
-        return cls(name, shape)
+        return cls(name, shape, config)
 
     def open_weights(self) -> tuple[BlockShape, Checkpoint]:
         """Check the tensors' names and shapes. Only they tell for certain whether it borrows the target's tables."""
@@ -38,22 +41,27 @@ class BlockSource:
         stored = list_tensors(folder, shape.body.fp8_block)
         stored = {name.replace("_codebook.weight", "_codebook"): tensor for name, tensor in stored.items()}
         stored.pop("t2d", None)  # the inverse of d2t
-        if shape.backbone_folder is not None:
-            stored = self._linked_tensors(folder / shape.backbone_folder) | stored
+        if shape.link is not None:
+            stored = self._linked_tensors(folder, shape.link) | stored
         reduced = shape.draft_vocab_size < shape.body.vocab_size
         shape = replace(shape, own_tables=("embed_tokens.weight" in stored, reduced or "lm_head.weight" in stored))
         build = functools.partial(BlockModel, shape=shape, vocabulary=WHOLE)
         check_tensors(folder, stored, expected_tensors(shape.body, build), integers=("d2t",))
         return shape, Checkpoint(shape.body, stored)
 
-    def _linked_tensors(self, folder: Path) -> dict[str, Stored]:
-        if not folder.is_dir():
+    def _linked_tensors(self, own_folder: Path, link: Link) -> dict[str, Stored]:
+        if not (folder := own_folder / link.folder).is_dir():
             raise InputError(f"{self.name} is a head alone, and the folder of its backbone is missing: {folder}")
-        return {
-            name if name in VOCABULARY_TENSORS else self.shape.prefix + inner: tensor
-            for name, tensor in list_tensors(folder, None).items()
-            if self.shape.backbone_name(inner := name.removeprefix("model.")) or name in VOCABULARY_TENSORS
-        }
+        lent = self.lendable(list_tensors(folder, None))
+        if lent.fingerprint() != link.fingerprint:
+            raise InputError(f"{self.name} was trained on another backbone than the one now in {folder}")
+        return {self.shape.prefix * (name not in VOCABULARY_TENSORS) + name: t for name, t in lent.stored.items()}
+
+    def lendable(self, stored: Mapping[str, Stored]) -> Checkpoint:
+        """Those tensors that heads can share, without any family's prefix."""
+        named = {name.removeprefix("model."): tensor for name, tensor in stored.items()}
+        shared = {name: t for name, t in named.items() if self.shape.backbone_name(name) or name in VOCABULARY_TENSORS}
+        return Checkpoint(self.shape.body, shared)
 
     def load(self, dtype: DType, loader: Loader) -> BlockModel:
         """Put it on the loader's devices."""

@@ -36,6 +36,13 @@ class TreeFlashShape(NamedTuple):
     size: int
 
 
+class Link(NamedTuple):
+    """A folder, relative to a drafter's own, and the fingerprint of the tensors that it lends."""
+
+    folder: str
+    fingerprint: int
+
+
 HeadShape = SelectorShape | MarkovShape | DominoShape | TreeFlashShape | None
 
 
@@ -60,7 +67,7 @@ class BlockShape:
         logit_scale: multiplies the backbone's logits.
         logit_cap: then bounds them softly.
         prefix: of the backbone's tensors.
-        backbone_folder: another drafter, relative to this one, that holds its backbone and output head.
+        link: another drafter that holds its backbone and output head.
     """
 
     body: Architecture
@@ -79,7 +86,7 @@ class BlockShape:
     logit_scale: float
     logit_cap: float | None
     prefix: str
-    backbone_folder: str | None
+    link: Link | None
 
     @property
     def depth(self) -> int:
@@ -93,7 +100,6 @@ class BlockShape:
 
 
 VOCABULARY_TENSORS = ("lm_head.weight", "d2t")  # those of a smaller draft vocabulary
-LINK_VERSION = 1  # of `linked_backbone`, the one key of our own
 
 
 _BODY_KEYS = [
@@ -186,10 +192,7 @@ _CLASSES = ("DFlash", "DSpark", "Domino", "TreeFlash")
 def parse_block(config: dict[str, Any], name: str, target_layers: int) -> BlockShape:
     """Refuses what it does not know, since a misread option costs acceptance without any other sign."""
     with explain_faults(name):
-        merged = {key: value for key, value in config.items() if key not in _SECTIONS}
-        for section in _SECTIONS:
-            merged |= {k: v for k, v in (config.get(section) or {}).items() if v is not None and k != "architectures"}
-        options = Options({key: value for key, value in merged.items() if value is not None})
+        options = _merge(config)
         classes = " ".join(config.get("architectures") or ())
         if not (
             any(word in classes for word in _CLASSES) or config.keys() & {"dflash_config", "speculators_model_type"}
@@ -203,6 +206,19 @@ def parse_block(config: dict[str, Any], name: str, target_layers: int) -> BlockS
     body = parse_architecture(body_config, name)
     with explain_faults(name):
         return _parse(options, body, classes, treeflash, target_layers)
+
+
+def layer_options(config: dict[str, Any]) -> dict[str, Any]:
+    """The keys that describe the layers of a config that has parsed, as Qwen3 names them."""
+    stored = ("dtype", "torch_dtype", "quantization_config")
+    return {key: value for key, value in _body_config(_merge(config)).items() if key not in stored}
+
+
+def _merge(config: dict[str, Any]) -> Options:
+    merged = {key: value for key, value in config.items() if key not in _SECTIONS}
+    for section in _SECTIONS:
+        merged |= {k: v for k, v in (config.get(section) or {}).items() if v is not None and k != "architectures"}
+    return Options({key: value for key, value in merged.items() if value is not None})
 
 
 def check_target(shape: BlockShape, name: str, target: Architecture, target_name: str) -> None:
@@ -292,17 +308,17 @@ def _parse(options: Options, body: Architecture, classes: str, treeflash: bool, 
         logit_scale=float(options.get("output_multiplier", 1)),
         logit_cap=max(float(options.get("final_logit_softcapping", 0)), 0) or None,
         prefix="model." if treeflash else "",
-        backbone_folder=_backbone_folder(options.get("linked_backbone")),
+        link=_link(options.get("linked_backbone")),
     )
 
 
-def _backbone_folder(link: Any) -> str | None:
+def _link(link: Any) -> Link | None:
     match link:
         case None:
             return None
-        case {"version": version, "folder": str(folder)} if version == LINK_VERSION and len(link) == 2:
-            return folder
-    raise InputError(f'linked_backbone must be {{"version": {LINK_VERSION}, "folder": PATH}}, not {link!r:.80}')
+        case {"version": 1, "folder": str(folder), "fingerprint": int(fingerprint)} if len(link) == 3:
+            return Link(folder, fingerprint)
+    raise InputError(f"linked_backbone must have version 1, a folder and a fingerprint, not {link!r:.80}")
 
 
 def _head(options: Options, family: str | None, is_dspark: bool) -> HeadShape:
