@@ -133,12 +133,27 @@ class ChatConfig(Section):
 
 
 _Size = Annotated[int, Field(ge=1, le=1 << 20)]
+_BLOCKS = ("dflash", "dflash2", "dspark", "domino", "treeflash")
+_NETWORKS = (*_BLOCKS, "eagle3", "specblock")
+# The families that read each key of `training`, where those are not all the networks.
+_USERS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("shifted", "backbone", "freeze_backbone", "link_backbone", "decay"), _BLOCKS),
+    **dict.fromkeys(("unroll", "export_head"), ("eagle3", "specblock")),
+    **dict.fromkeys(("steps", "seed"), (*_NETWORKS, "treegraft")),
+    "block_size": (*_BLOCKS, "specblock"),
+    "rank": ("dflash2", "dspark", "domino"),
+    "markov": ("dspark",),
+    "state_size": ("domino",),
+    "patterns": ("treegraft",),
+}
 
 
 class TrainingConfig(Section):
     """The drafter that `train` makes, and how."""
 
-    family: Literal["dflash", "dflash2", "dspark", "domino", "treeflash"] = "dflash2"
+    family: Literal[
+        "dflash", "dflash2", "dspark", "domino", "treeflash", "eagle3", "specblock", "graft", "treegraft"
+    ] = "dflash2"
     layers: int = Field(default=2, ge=1, le=64)
     mlp_size: Annotated[_Size | None, AUTO] = None
     kv_heads: Annotated[_Size | None, AUTO] = None
@@ -165,12 +180,14 @@ class TrainingConfig(Section):
     held_out: _Size = 32
     checkpoint_every: _Size = 200
     remember_states: Annotated[bool | None, AUTO] = None
+    unroll: Annotated[Annotated[int, Field(ge=1, le=64)] | None, AUTO] = None
+    export_head: bool = True
+    patterns: int = Field(default=8, ge=2, le=256)
 
     @model_validator(mode="after")
     def _family_has_them(self) -> Self:
-        users = {"rank": ("dflash2", "dspark", "domino"), "markov": ("dspark",), "state_size": ("domino",)}
-        for key in self.model_fields_set & users.keys():
-            if self.family not in users[key]:
+        for key in sorted(self.model_fields_set - {"family"}):
+            if self.family not in _USERS.get(key, _NETWORKS):
                 raise refusal(key, f"is not a setting of {self.family}")
         if self.freeze_backbone and (self.backbone is None or self.family == "dflash"):
             raise refusal("freeze_backbone", "needs training.backbone, and a family with a head to train")

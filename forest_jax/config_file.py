@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from forest_jax.config import Config
+from forest_jax.drafters.kinds import KINDS
 from forest_jax.errors import InputError, first_line, nearest
 from forest_jax.schema import parse
 from forest_jax.text_files import read_text
@@ -18,9 +19,10 @@ ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
 # A wheel holds the presets inside the package; a checkout holds them beside it.
 _PRESET_FOLDERS = (Path(__file__).parent / "presets", Path(__file__).parent.parent / "configs")
-_TEXT_KEYS = ("target.model", "drafter.model", "training.backbone", "sampling.stop")
+DRAFTER_PATHS = ("model", "table", "scheduler")
+_TEXT_KEYS = ("target.model", *(f"drafter.{key}" for key in DRAFTER_PATHS), "training.backbone", "sampling.stop")
 # What describes the drafter and the load, and so stays when a method is applied.
-_NOT_OF_A_METHOD = {"drafter": ("kind", "model", "dtype", "max_ngram", "successors"), "forest": ("budget",)}
+_NOT_OF_A_METHOD = {"drafter": ("kind", "model", "dtype", "max_ngram", "successors", "table"), "forest": ("budget",)}
 
 
 class _Loader(yaml.SafeLoader):
@@ -43,7 +45,7 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
     settings = copy.deepcopy(dict(source)) if isinstance(source, Mapping) else _read(_find(Path(source)))
     settings = {section: keys for section, keys in settings.items() if keys is not None}
     changes = [_parse_override(override) for override in overrides]
-    drafter, kind = settings.get("drafter"), "block" if settings.get("method") else None
+    drafter, kind = settings.get("drafter"), settings.get("method") and _method(settings)["drafter"]["kind"]
     kind = drafter.get("kind", kind) if isinstance(drafter, dict) else None
     for key, value in changes:
         # The file's drafter settings describe the file's drafter, so they go when another kind is asked for.
@@ -70,12 +72,19 @@ def _set(settings: dict[str, Any], key: str, value: Any) -> None:
     settings[last] = value
 
 
-def _apply_method(settings: dict[str, Any], overrides: dict[str, Any]) -> None:
-    """Fill in a method's search. One that is asked for by an override also replaces the file's own."""
+def _method(settings: dict[str, Any]) -> dict[str, Any]:
     files, name = {path.stem: path for path in (_preset_folder() / "methods").glob("*.yaml")}, str(settings["method"])
     if name not in files:
         raise InputError(f"method: unknown method {name!r}; {nearest(name, files)}")
-    method = _read(files[name])
+    return _read(files[name])
+
+
+def _apply_method(settings: dict[str, Any], overrides: dict[str, Any]) -> None:
+    """Fill in a method's search. One that is asked for by an override also replaces the file's own."""
+    method = _method(settings)
+    kind, drafter = method["drafter"]["kind"], settings.get("drafter")
+    if isinstance(drafter, dict) and drafter.get("kind") == KINDS[kind].builds_on:
+        drafter["kind"] = kind
     for section, kept in _NOT_OF_A_METHOD.items():
         if isinstance(own := settings.get(section, {}), dict):
             replace = "method" in overrides and section not in overrides
@@ -109,10 +118,10 @@ def _read(path: Path) -> dict[str, Any]:
         raise InputError(f"{path}: {first_line(error)}") from None
     if not isinstance(settings, dict):
         raise InputError(f"{path} must hold a mapping of sections, such as 'target: {{model: ...}}'")
-    for section, key in itertools.product(settings.values(), ("model", "backbone")):
-        if isinstance(section, dict) and isinstance(model := section.get(key), str):
-            beside = path.parent / Path(model).expanduser()
-            if model and (beside.exists() or model.startswith(".")):
+    for section, key in itertools.product(settings.values(), (*DRAFTER_PATHS, "backbone")):
+        if isinstance(section, dict) and isinstance(name := section.get(key), str):
+            beside, may_be_hub_id = path.parent / Path(name).expanduser(), key in ("model", "backbone")
+            if name and (beside.exists() or name.startswith(".") or not may_be_hub_id):
                 section[key] = str(beside.absolute())
     return settings
 

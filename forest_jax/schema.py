@@ -1,7 +1,7 @@
 """Validated settings, with errors that fit on one line."""
 
 from collections.abc import Mapping
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar, get_args, get_origin
 
 import pydantic
 from pydantic_core import PydanticCustomError
@@ -24,7 +24,8 @@ class Section(pydantic.BaseModel):
             if key not in cls.model_fields:
                 raise refusal(key, f"unknown key; {nearest(str(key), cls.model_fields)}")
             annotation = cls.model_fields[key].annotation
-            for item in value if isinstance(value, list | tuple) else [value]:
+            numbers = isinstance(value, Mapping) and get_origin(annotation) is dict and Any not in get_args(annotation)
+            for item in [*value, *value.values()] if numbers else value if isinstance(value, list | tuple) else [value]:
                 if isinstance(item, bool) and bool not in (annotation, *get_args(annotation)):
                     raise refusal(key, f"cannot be {str(item).lower()}")  # pydantic would read it as a number
         return given

@@ -11,8 +11,10 @@ from typing import Any
 from forest_jax.cli.outputs import check_writable, is_standard_output, write_text
 from forest_jax.cli.prompts import Entry, read_prompts
 from forest_jax.cli.terminal import ProgressDisplay, console, printable, say
+from forest_jax.config_file import load_config
 from forest_jax.engine.engine import Engine
 from forest_jax.engine.request import Result, Update
+from forest_jax.errors import InputError
 
 _EXAMPLE = "Write a Python function that checks whether a number is prime."
 
@@ -25,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--output", type=Path, metavar="FILE", help="write the results as JSON Lines")
     parser.add_argument("--report", type=Path, metavar="FILE", help="write the run's figures as JSON")
+    parser.add_argument("--save-table", type=Path, metavar="FILE", help="write retrieval's table, for drafter.table")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -32,7 +35,9 @@ def run(arguments: argparse.Namespace) -> int:
     entries = [Entry(None, text, None) for text in arguments.prompt]
     entries += [entry for path in arguments.prompts for entry in read_prompts(path)]
     outputs = {"--output": arguments.output, "--report": arguments.report}
-    check_writable(outputs, [Path(arguments.config), *arguments.prompts])
+    check_writable(outputs | {"--save-table": arguments.save_table}, [Path(arguments.config), *arguments.prompts])
+    if arguments.save_table and not load_config(arguments.config, arguments.overrides).drafter.retrieves:
+        raise InputError("--save-table needs a drafter that retrieves, such as one with drafter.graft=true")
     with ProgressDisplay() as progress:
         engine = Engine.from_config(arguments.config, arguments.overrides, progress=progress)
     if not entries:
@@ -57,6 +62,8 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.output and results:
             write_text(arguments.output, "".join(_line(ids[index], results[index]) for index in sorted(results)))
 
+    if arguments.save_table:
+        engine.save_table(arguments.save_table)
     failures = {index: result for index, result in sorted(results.items()) if result.error}
     all_failed = len(failures) == len(entries)
     for index, result in failures.items():

@@ -1,11 +1,11 @@
 """Files that a command writes."""
 
 import os
-import uuid
 from collections.abc import Iterable
 from pathlib import Path
 
 from forest_jax.errors import InputError
+from forest_jax.text_files import replace_file
 
 
 def check_writable(outputs: dict[str, Path | None], inputs: Iterable[Path | None]) -> None:
@@ -35,11 +35,7 @@ def write_text(path: Path, text: str) -> None:
         with os.fdopen(os.dup(1), "wb") if is_standard_output(path) else path.open("ab") as stream:
             stream.write(content)
         return
-    path = path.resolve()
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")  # several hosts may share the folder
-    partial.touch(path.stat().st_mode & 0o777 if path.exists() else 0o666)
-    partial.write_bytes(content)
-    partial.replace(path)
+    replace_file(path, content)
 
 
 def is_standard_output(path: Path | None) -> bool:

@@ -1,4 +1,4 @@
-"""Train a block drafter for the config's target."""
+"""Train a drafter, or fit Graft or TreeGraft, for the config's target."""
 
 import argparse
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 from forest_jax.cli.prompts import read_prompts
 from forest_jax.cli.terminal import ProgressDisplay, say
 from forest_jax.config_file import load_config
+from forest_jax.drafters.kinds import KINDS
 from forest_jax.errors import InputError
 
 
@@ -19,7 +20,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     """The same command resumes a run that was stopped."""
-    from forest_jax.training.run import train  # Optax and Orbax are slow to import, and no other command needs them
+    # Optax and Orbax are slow to import, and no other command needs them.
+    from forest_jax.training.pruning import fit_pruning
+    from forest_jax.training.run import train
+    from forest_jax.training.scheduling import fit_scheduler
 
     config = load_config(arguments.config, arguments.overrides)
     entries = [entry for path in arguments.prompts for entry in read_prompts(path)]
@@ -29,8 +33,15 @@ def run(arguments: argparse.Namespace) -> int:
     def report(step: int, loss: float, tokens_per_round: float) -> None:
         say(f"Step {step}: held-out loss {loss:.3f}, {tokens_per_round:.2f} tokens a round as a chain")
 
+    prompts, params, family = [e.prompt for e in entries], [e.params for e in entries], config.training.family
     with ProgressDisplay() as progress:
-        prompts, params = [entry.prompt for entry in entries], [entry.params for entry in entries]
-        train(config, prompts, params, arguments.output, arguments.texts or arguments.output, progress, report)
-    say(f"Wrote the drafter. To use it: drafter.kind=block drafter.model={arguments.output}")
+        if fit := {"graft": fit_pruning, "treegraft": fit_scheduler}.get(family):
+            if arguments.texts:
+                raise InputError(f"--texts keeps nothing that training.family={family} reads")
+            message = fit(config, prompts, params, arguments.output, progress)
+        else:
+            train(config, prompts, params, arguments.output, arguments.texts or arguments.output, progress, report)
+            kind = family if family in KINDS else "block"
+            message = f"Wrote the drafter. To use it: drafter.kind={kind} drafter.model={arguments.output}"
+    say(message)
     return 0

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from forest_jax.drafters.calibration import calibrate
 from forest_jax.forest.batch import Batch
@@ -31,6 +31,7 @@ class Beam:
         survivors_only: whether a level offers only its best `width` nodes, and not all that were scored.
         depth_penalty: taken from the log priority at each level.
         draws: whether children are drawn without replacement, for recursive rejection.
+        prune: pairs of a depth and a threshold. A search ends at that depth if its best node is less likely.
     """
 
     depth: int
@@ -41,6 +42,12 @@ class Beam:
     survivors_only: bool = False
     depth_penalty: float = 0.0
     draws: bool = False
+    prune: tuple[tuple[int, float], ...] = ()
+
+    def is_confident(self, depth: Array | int, best: Float[Array, "requests"]) -> Bool[Array, "requests"]:
+        """Whether a search may go on below a depth, given the best log priority there."""
+        threshold = sum(((depth == checkpoint) * least for checkpoint, least in self.prune), jnp.float32(0))
+        return jnp.exp(best) >= threshold
 
 
 class Edges(NamedTuple):
@@ -172,6 +179,7 @@ def _next_frontier(
     depth, count = above.depth + 1, level.token.shape[1]
     best, index = top_k(level.priority, beam.width)
     goes_on = (depth < jnp.minimum(room, beam.depth)) & (jnp.exp(best).sum(1) >= beam.stop_below)
+    goes_on &= beam.is_confident(depth, best[:, 0])
     # In the pool's order, the descendants of any earlier node are neighbours.
     index = jnp.sort(jnp.where(goes_on[:, None] & (best > -jnp.inf), index, count), axis=1)
     live, index = index < count, jnp.minimum(index, count - 1)

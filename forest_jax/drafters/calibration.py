@@ -4,14 +4,14 @@ The two numbers are fitted by logistic regression while serving, from the edges 
 """
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from forest_jax.drafters.protocol import Drafter, Verified
+from forest_jax.drafters.protocol import Verified, Wrapped, Wrapper
 from forest_jax.forest.acceptance import Accepted
 from forest_jax.forest.batch import Batch
 from forest_jax.forest.growth import Pool
@@ -65,51 +65,30 @@ class Fit(NamedTuple):
         return Fit(jnp.maximum(line, np.array([0.05, -np.inf], np.float32)), trials, hits)
 
 
-class _State(NamedTuple):
-    inner: Any
-    fits: Fit  # for greedy requests, and for sampled ones
-
-
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Calibrated(Drafter):
-    """Any drafter that searches with the beam, with its edges calibrated."""
+class Calibrated(Wrapper):
+    """Any drafter that searches with the beam, with its edges calibrated. It has a fit for greedy requests, and one
+    for sampled ones."""
 
-    inner: Drafter
+    def own_state(self, capacity: Capacity) -> Fit:
+        return jax.tree.map(lambda part: jnp.stack([part, part]), Fit.empty())
 
-    @property
-    def max_depth(self) -> int:
-        return self.inner.max_depth
-
-    @property
-    def max_lag(self) -> int | None:
-        return self.inner.max_lag
-
-    @property
-    def taps(self) -> tuple[int, ...]:
-        return self.inner.taps
-
-    def init_state(self, capacity: Capacity) -> _State:
-        return _State(self.inner.init_state(capacity), jax.tree.map(lambda part: jnp.stack([part, part]), Fit.empty()))
-
-    def catch_up(self, state: _State, batch: Batch, missed: Forest) -> _State:
-        return state._replace(inner=self.inner.catch_up(state.inner, batch, missed))
-
-    def draft(self, state: _State, batch: Batch) -> tuple[Pool, _State]:
-        line = state.fits.line[(batch.sampling.temperature > 0).astype(jnp.int32)]
+    def draft(self, state: Wrapped, batch: Batch) -> tuple[Pool, Wrapped]:
+        line = state.own.line[(batch.sampling.temperature > 0).astype(jnp.int32)]
         pool, inner = self.inner.draft(state.inner, replace(batch, calibration=line))
         return pool, state._replace(inner=inner)
 
-    def observe(self, state: _State, batch: Batch, forest: Forest, verified: Verified, accepted: Accepted) -> _State:
+    def observe(self, state: Wrapped, batch: Batch, forest: Forest, verified: Verified, accepted: Accepted) -> Wrapped:
         inner = self.inner.observe(state.inner, batch, forest, verified, accepted)
         if forest.estimate is None:
             return state._replace(inner=inner)
         # Below a rejected node, an edge had no chance whatever its own merit.
-        tried = (forest.depth > 0) & accepted.keep[forest.parent]
+        tried = (forest.depth > 0) & accepted.keep[forest.parent] & ~jnp.isnan(forest.estimate)
         sampled = batch.sampling.temperature[forest.request] > 0
         modes = jnp.stack([~sampled, sampled]) & forest.is_live & (batch.room[forest.request] > 0)
         # A fit that puts every edge below the threshold would never see another outcome, so it fades.
         fade = jnp.where(modes.any(1) & ~(modes & tried).any(1), _FADE, 1)[:, None]
-        fits = state.fits._replace(trials=fade * state.fits.trials, hits=fade * state.fits.hits)
+        fits = state.own._replace(trials=fade * state.own.trials, hits=fade * state.own.hits)
         update = jax.vmap(Fit.update, in_axes=(0, None, 0, None))
-        return _State(inner, update(fits, forest.estimate, modes & tried, accepted.keep))
+        return Wrapped(inner, update(fits, forest.estimate, modes & tried, accepted.keep))

@@ -1,7 +1,7 @@
 """What the engine asks of a drafter."""
 
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax
 from jaxtyping import Array, Float
@@ -12,6 +12,8 @@ from forest_jax.forest.growth import Pool
 from forest_jax.forest.packing import Forest
 from forest_jax.forest.shards import Shards
 from forest_jax.models.cache import Capacity
+
+Part = TypeVar("Part")
 
 
 @jax.tree_util.register_dataclass
@@ -74,3 +76,77 @@ class Drafter(Protocol):
     def observe(self, state: Any, batch: Batch, forest: Forest, verified: Verified, accepted: Accepted) -> Any:
         """Learn from a verification. It follows every round, including those without drafting."""
         return state
+
+
+class Wrapped(NamedTuple):
+    """A wrapper's state."""
+
+    inner: Any
+    own: Any
+
+
+@dataclass(frozen=True)
+class Wrapper(Drafter):
+    """Adds something to another drafter. What a subclass does not override goes straight to that one."""
+
+    inner: Drafter
+
+    @property
+    def max_depth(self) -> int:
+        return self.inner.max_depth
+
+    @property
+    def max_lag(self) -> int | None:
+        return self.inner.max_lag
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        return self.inner.taps
+
+    def own_state(self, capacity: Capacity) -> Any:
+        """What the wrapper itself keeps."""
+        return ()
+
+    def init_state(self, capacity: Capacity) -> Wrapped:
+        return Wrapped(self.inner.init_state(capacity), self.own_state(capacity))
+
+    def catch_up(self, state: Wrapped, batch: Batch, missed: Forest) -> Wrapped:
+        return state._replace(inner=self.inner.catch_up(state.inner, batch, missed))
+
+    def draft(self, state: Wrapped, batch: Batch) -> tuple[Pool, Wrapped]:
+        pool, inner = self.inner.draft(state.inner, batch)
+        return pool, state._replace(inner=inner)
+
+
+class Finished(NamedTuple):
+    """A request that has just ended. `seconds` is the time of all rounds since the one before it ended."""
+
+    tokens: list[int]
+    prompt_length: int
+    seconds: float
+
+
+class Learner(Protocol):
+    """Changes a drafter's weights on the host, between rounds. The new ones have the shapes of the old."""
+
+    def warm_up(self, state: Any) -> None:
+        """Compile all that the other methods run."""
+        ...
+
+    def note(self, request: Finished, state: Any, slot: int) -> None:
+        """Keep what is needed of the drafter's `state` on the request's device, before its slot is reused."""
+        ...
+
+    def update(self) -> Drafter | None:
+        """Learn from what was noted, and give the drafter to serve from now on, if that has changed."""
+        ...
+
+    def reset(self) -> Drafter:
+        """Forget everything, and give the first drafter."""
+        ...
+
+
+def find_part(tree: Any, kind: type[Part]) -> Part | None:
+    """The first node of a class in a drafter or in its state, however many wrappers are around it."""
+    leaves = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
+    return next((leaf for leaf in leaves if isinstance(leaf, kind)), None)

@@ -4,15 +4,15 @@ The matches follow Apoorv Saxena's prompt lookup decoding, and the table Token R
 """
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
 from forest_jax.drafters.beam import Beam, Edges, Frontier, search
 from forest_jax.drafters.edges import pick_edges
 from forest_jax.drafters.protocol import Drafter, Verified
+from forest_jax.drafters.successors import SuccessorTable
 from forest_jax.forest.acceptance import Accepted
 from forest_jax.forest.batch import Batch
 from forest_jax.forest.growth import Pool
@@ -25,61 +25,48 @@ _EVEN_MATCH = 2.0  # a match of this length is trusted as much as the table
 _TABLE_TRUST = 0.7  # the table knows one token of context, so its probabilities overstate
 
 
-class SuccessorTable(NamedTuple):
-    """The target's likeliest tokens after each token, where it last verified that token. Shared by all requests."""
-
-    token: Int[Array, "vocabulary successors"]
-    probability: Float[Array, "vocabulary successors"]
-
-
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class RetrievalDrafter(Drafter):
     """Scores each node's children by a mixture of both sources, so equal siblings merge."""
 
+    first_table: SuccessorTable
     beam: Beam = field(metadata={"static": True})
-    vocab_size: int = field(metadata={"static": True})
     max_ngram: int = field(metadata={"static": True})
-    successors: int = field(metadata={"static": True})
 
     @property
     def max_depth(self) -> int:
         return self.beam.depth
 
     def init_state(self, capacity: Capacity) -> SuccessorTable:
-        shape = (self.vocab_size, self.successors)
-        return SuccessorTable(jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32))
+        return self.first_table
 
     def draft(self, state: SuccessorTable, batch: Batch) -> tuple[Pool, SuccessorTable]:
-        requests = batch.length.shape[0]
-        matched = jnp.zeros((requests, 1, batch.text.shape[1]), jnp.int8)
-        for back in range(self.max_ngram, 0, -1):
-            token = batch.text[jnp.arange(requests), batch.length - back]
-            matched = self._extend(matched, batch, jnp.where(batch.length >= back, token, -1)[:, None])
+        no_path = jnp.full((batch.length.shape[0], 1, 1), -1)
+        matched = self._match(batch, no_path)
 
         def expand(matched: Array, frontier: Frontier) -> tuple[Edges, Array]:
             inherited = jnp.take_along_axis(matched, frontier.origin[..., None], axis=1, mode="clip")
             matched = self._extend(inherited, batch, frontier.token)
             return self._edges(state, batch, matched, frontier.token, frontier.path), matched
 
-        first = self._edges(state, batch, matched, batch.anchor_token[:, None], jnp.full((requests, 1, 1), -1))
+        first = self._edges(state, batch, matched, batch.anchor_token[:, None], no_path)
         return search(self.beam, batch, first, expand, jnp.repeat(matched, self.beam.width, axis=1)), state
 
     def observe(
         self, state: SuccessorTable, batch: Batch, forest: Forest, verified: Verified, accepted: Accepted
     ) -> SuccessorTable:
-        row = forest.scored_rows
-        best, successor = verified.shards.top_k(verified.local_logits, state.token.shape[1])
-        total = verified.shards.sum(jnp.exp(verified.local_logits - best[:, :1]).sum(1, keepdims=True))
-        token, usable = forest.token[row], (row >= 0) & forest.is_live[row] & jnp.isfinite(total[:, 0])
-        # Of the rows with one token, the last accepted one is written, or else the last.
-        rank = jnp.where(usable, row + accepted.keep[row] * forest.token.shape[0], -1)
-        beaten = ((token[:, None] == token) & (rank[:, None] < rank)).any(1)
-        entry = jnp.where(usable & ~beaten, token, self.vocab_size)
-        return SuccessorTable(
-            state.token.at[entry].set(successor, mode="drop"),
-            state.probability.at[entry].set(jnp.exp(best - best[:, :1]) / total, mode="drop"),
-        )
+        return state.learn(forest, verified, accepted)
+
+    def children(self, table: SuccessorTable, batch: Batch, path: Int[Array, "requests nodes depth"]) -> Edges:
+        """Of any nodes, each given by its tokens from below the anchor down, padded with -1."""
+        return self._edges(table, batch, self._match(batch, path), _from_end(batch, path, 1), path)
+
+    def _match(self, batch: Batch, path: Int[Array, "requests nodes depth"]) -> Int[Array, "requests nodes context"]:
+        matched = jnp.zeros((*path.shape[:2], batch.text.shape[1]), jnp.int8)
+        for back in range(self.max_ngram, 0, -1):
+            matched = self._extend(matched, batch, _from_end(batch, path, back))
+        return matched
 
     def _extend(
         self, matched: Int[Array, "requests nodes context"], batch: Batch, token: Int[Array, "requests nodes"]
@@ -117,3 +104,12 @@ class RetrievalDrafter(Drafter):
         listed = jnp.log(probability.sum(1, keepdims=True))  # the rest belongs to tokens on no list
         logprob, bound = jax.tree.map(lambda values: values + listed, (edges.logprob, edges.bound))
         return edges._replace(logprob=logprob, bound=bound).under(requests, nodes)
+
+
+def _from_end(batch: Batch, path: Int[Array, "requests nodes depth"], back: int) -> Int[Array, "requests nodes"]:
+    """The token `back` places from the end of the text followed by each path; -1 before the text."""
+    place = (path >= 0).sum(2) - back
+    of_path = jnp.take_along_axis(path, jnp.maximum(place, 0)[..., None], axis=2)[..., 0]
+    position = batch.length[:, None] + place
+    of_text = jnp.where(position >= 0, jnp.take_along_axis(batch.text, position, axis=1, mode="clip"), -1)
+    return jnp.where(place >= 0, of_path, of_text)

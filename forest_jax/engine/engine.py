@@ -1,20 +1,24 @@
 """The library's entry point."""
 
+import os
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
 
 from forest_jax.config import Config, SamplingParams
-from forest_jax.config_file import ConfigSource, load_config
+from forest_jax.config_file import DRAFTER_PATHS, ConfigSource, load_config
 from forest_jax.drafters.kinds import Weights
-from forest_jax.drafters.protocol import Drafter
+from forest_jax.drafters.protocol import Drafter, find_part
+from forest_jax.drafters.successors import SuccessorTable
 from forest_jax.engine import setup, sizing
 from forest_jax.engine.compilation import CompileCounter, prepare_cache
 from forest_jax.engine.devices import spare_memory
 from forest_jax.engine.intake import Intake, Prompt
+from forest_jax.engine.learning import Learning
 from forest_jax.engine.loop import Loop
 from forest_jax.engine.mesh import pick_mesh
 from forest_jax.engine.request import Result, Update
@@ -23,6 +27,7 @@ from forest_jax.errors import InputError
 from forest_jax.models import hosts
 from forest_jax.models.model import Model, Progress, no_progress
 from forest_jax.models.sharding import check_divides
+from forest_jax.text_files import replace_file
 
 Params = SamplingParams | Sequence[SamplingParams | None] | None
 
@@ -62,12 +67,13 @@ class Engine:
         models = setup.assemble_models(config, model, drafter, setup.make_loader(config.engine, mesh, progress))
         capacity = sizing.agreed_capacity(config.engine, model, models, spare_memory(mesh.local_devices))
         buckets = sizing.plan_buckets(config, model, models, capacity)
-        search = config.drafter.model_dump(exclude={"model"})  # each host may keep the weights in a folder of its own
+        search = config.drafter.model_dump(exclude=set(DRAFTER_PATHS))  # each host may keep its files elsewhere
         hosts.require_same(mesh, "settings", (capacity, buckets, config.engine.max_concurrency, search))
 
         self._intake = Intake(model.info, config, capacity.max_context)
         runner = (Runner if mesh.size == 1 else MeshRunner)(models, capacity, mesh)
-        self._loop = Loop(runner, buckets, config.engine.max_concurrency)
+        learner = config.drafter.learner(model, models.drafter.tree)
+        self._loop = Loop(runner, buckets, config.engine.max_concurrency, learner and Learning(learner, runner))
         self._loop.warm_up(progress)
         self._setting = {
             "device": mesh.local_devices[0].device_kind,
@@ -160,6 +166,16 @@ class Engine:
             "preemptions": self._loop.scheduler.preemptions,
             **self._setting,
         }
+
+    def save_table(self, path: str | os.PathLike[str]) -> None:
+        """Write retrieval's table of successors, for `drafter.table`. On a mesh it is the first data shard's.
+
+        Raises:
+            InputError: the drafter does not retrieve.
+        """
+        if (table := find_part(self._loop.runner.drafter_state(0), SuccessorTable)) is None:
+            raise InputError("this drafter has no table of successors to save")
+        replace_file(Path(path), table.to_bytes())
 
     def _step(self) -> None:
         start = time.perf_counter()

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from forest_jax.config import SamplingParams
 from forest_jax.engine.buckets import Buckets
+from forest_jax.engine.learning import Learning
 from forest_jax.engine.request import Request, TokenLogprob
 from forest_jax.engine.runner import Runner
 from forest_jax.engine.scheduler import Scheduler, Work
@@ -27,8 +28,8 @@ _LOW_ACCEPTANCE = (
 class Loop:
     """Drives one runner with one scheduler."""
 
-    def __init__(self, runner: Runner, buckets: Buckets, max_concurrency: int) -> None:
-        self.runner, self.buckets = runner, buckets
+    def __init__(self, runner: Runner, buckets: Buckets, max_concurrency: int, learning: Learning | None) -> None:
+        self.runner, self.buckets, self._learning = runner, buckets, learning
         self.scheduler = Scheduler(runner.capacity, runner.mesh.shape[DATA], max_concurrency)
         drafter = runner.models.drafter.tree if buckets.decode[-1].budget else None
         self._depth, self._max_lag = (0, None) if drafter is None else (drafter.max_depth, drafter.max_lag)
@@ -37,6 +38,8 @@ class Loop:
 
     def step(self) -> None:
         """One round. Unread prompts go first."""
+        if self._learning:
+            self._learning.before_round()
         self.scheduler.make_room()
         # Nobody drafts during a prefill, so a steady flow of arrivals must not keep one going for ever.
         if not (self._owes_draft and self.scheduler.running):
@@ -70,8 +73,11 @@ class Loop:
             if count:
                 logprobs = _logprobs(emitted.logprobs, lane, count, request.params.logprobs)
                 request.extend(emitted.tokens[lane, :count].tolist(), logprobs)
-            if request.finished:
-                self.scheduler.remove(request)
+        finished = [request for request, _, _ in work if request.finished]
+        if self._learning:
+            self._learning.after_round(finished)
+        for request in finished:
+            self.scheduler.remove(request)
 
     def reset(self) -> None:
         """Drop the device state. Running requests go back to the queue with their tokens."""
@@ -81,6 +87,8 @@ class Loop:
             else:
                 self.scheduler.preempt(request)
         self.runner.release()
+        if self._learning:
+            self._learning.reset()
 
     def warm_up(self, progress: Progress) -> None:
         """Compile every bucket through the calls that real rounds make, with no request in them."""

@@ -50,6 +50,16 @@ class Runner:
         """Free the caches and all that the drafter has learnt."""
         self._state = None
 
+    def drafter_state(self, shard: int) -> Any:
+        """As one of a data shard's devices holds it, or as this host's first does if the shard is another host's."""
+        device = self.mesh.devices[shard, 0]
+
+        def local(array: jax.Array) -> jax.Array:
+            parts = array.addressable_shards
+            return next((part for part in parts if part.device == device), parts[0]).data
+
+        return jax.tree.map(local, self.state.drafter)
+
     def start(self, request: Request) -> None:
         """Put an admitted request's text and settings in its slot."""
         contents = slot_contents(

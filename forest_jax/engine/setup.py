@@ -97,21 +97,26 @@ def assemble_models(config: Config, target: Model, given: Drafter | Weights | No
     if given is None or isinstance(given, Weights):
         model = config.drafter.load(target, loader) if given is None else given
         if isinstance(model, Model):
+            if not config.drafter.takes_a_model:
+                raise InputError("a language model was passed as the drafter, which needs drafter.kind=lm")
             check_loaded(model, config.engine, loader.mesh)
         drafter = config.drafter.build(target, model, branching=config.forest.branching)
     elif "drafter" in config.model_fields_set:
         raise InputError("drafter: the config describes one, and another was passed")
     else:
-        drafter = jax.tree.map(lambda leaf: _place(leaf, loader.mesh), given)
+        drafter = given
+    drafter = jax.tree.map(lambda leaf: _place(leaf, loader), drafter)
     taps, layers = getattr(drafter, "taps", ()), len(target.decoder.blocks)
     if not all(0 <= tap <= layers for tap in taps):
         raise InputError(f"the drafter's taps {taps} must be from 0 to {layers}, the layers of {target.info.name}")
     return Models(Flat(target.decoder), Flat(drafter), target.info.vocab_size, tuple(taps))
 
 
-def _place(leaf: Any, mesh: Mesh) -> jax.Array:
-    """Copy an array to every device, unless it is already spread over this mesh."""
-    if mesh.size == 1:
-        return jax.device_put(leaf, mesh.devices.flat[0])
-    spread = getattr(getattr(leaf, "sharding", None), "mesh", None) == mesh
-    return leaf if spread else jax.device_put(leaf, NamedSharding(mesh, partition()))
+def _place(leaf: Any, loader: Loader) -> Any:
+    """Copy an array to every device, unless it is already spread over the mesh."""
+    mesh, sharding = loader.mesh, getattr(leaf, "sharding", None)
+    if getattr(sharding, "mesh", None) == mesh and (mesh.size > 1 or loader.abstract):
+        return leaf
+    if loader.abstract:
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=NamedSharding(mesh, partition()))
+    return jax.device_put(leaf, mesh.devices.flat[0] if mesh.size == 1 else NamedSharding(mesh, partition()))

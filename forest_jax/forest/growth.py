@@ -29,7 +29,7 @@ class Pool:
         parent: an earlier candidate of the same request, or -1 for the anchor. With any other, it is never chosen.
         priority: log probability that the whole path is accepted; `-inf` marks an unused place.
         max_depth: no deeper candidate is chosen. The anchor's children have depth 1.
-        estimate: under `drafter.calibrate`, the drafter's own log probability for the last edge of the path.
+        estimate: under `drafter.calibrate`, the drafter's own log probability for the last edge of the path, or NaN.
         proposal: under recursive rejection, what the candidate and its siblings were drawn from.
     """
 

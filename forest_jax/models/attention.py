@@ -20,15 +20,19 @@ Heads = Float[Array, "rows heads head_dim"]
 class Attention(nnx.Module):
     """It gives this device's term of the output. Unless `fused`, its keys and values can be made without queries."""
 
-    def __init__(self, builder: Builder, name: str, shape: AttentionShape, *, fused: bool = True) -> None:
+    def __init__(
+        self, builder: Builder, name: str, shape: AttentionShape, *, fused: bool = True, inputs: int | None = None
+    ) -> None:
+        """`inputs` is the width that it reads, if that is not the hidden size."""
         assert builder.backends.attention is not None
         self.shape, self.heads, self.kv_heads = shape, builder.local(shape.heads), builder.local(shape.kv_heads)
         self.dtype, self.cache_dtype, self.backend = builder.dtype, builder.cache_dtype, builder.backends.attention
         hidden, width, count = builder.architecture.hidden_size, shape.heads * shape.head_dim, 1 + shape.gated
-        stored = Part.whole(f"{name}.q_proj.weight", count * width, hidden)
+        inputs = inputs or hidden
+        stored = Part.whole(f"{name}.q_proj.weight", count * width, inputs)
         queries, *gate = stored.split([width] * count, [shape.heads] * count, groups=shape.heads)
         keys, values = (
-            Part.whole(f"{name}.{kind}_proj.weight", shape.kv_heads * shape.head_dim, hidden, heads=shape.kv_heads)
+            Part.whole(f"{name}.{kind}_proj.weight", shape.kv_heads * shape.head_dim, inputs, heads=shape.kv_heads)
             for kind in "kv"
         )
         products = [[queries, keys, values, *gate]] if fused else [[queries], [keys, values]]

@@ -40,6 +40,12 @@ class Checkpoint:
         sample = (self.stored[name].read(range(1)).tobytes() for name in names[:: len(names) // 32 | 1])
         return zlib.crc32(b"".join(sample))
 
+    def table(self, *, output: bool) -> Stored:
+        """A language model's output head or its embedding."""
+        names = self.architecture.names
+        embedding = self.stored[f"{names.prefixes[0]}.{names.embedding}.weight"]
+        return self.stored.get(_HEAD, embedding) if output else embedding
+
     def reader(self, mesh: Mesh, on_progress: Callable[[int, int], None]) -> Callable[[WeightSpec], jax.Array]:
         """A `Builder`'s `fetch` that puts the weights on this host's devices."""
         loaded: set[str] = set()

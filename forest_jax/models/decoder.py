@@ -1,5 +1,6 @@
 """The decoder of every family. One read-only forward serves prefill, decoding, verifying and drafting."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -46,13 +47,22 @@ class Block(nnx.Module):
         self, x: Float[Array, "rows hidden"], rows: Rows, cache: Any, buffer: Any
     ) -> tuple[Float[Array, "rows hidden"], Any]:
         pending: Any = None
+
+        def mix(mixer: Attention | Recurrent, normed: Array) -> Array:
+            nonlocal pending
+            term, pending = mixer(normed, rows, cache, buffer)
+            return term
+
+        return self.apply(x, rows.live, mix), pending
+
+    def apply(
+        self, x: Float[Array, "rows hidden"], live_rows: Int[Array, ""], mix: Callable[[Any, Array], Array]
+    ) -> Float[Array, "rows hidden"]:
+        """With any way to run the mixer that has a cache."""
         for norm, mixer in zip(self.norms, self.mixers, strict=True):
-            if isinstance(mixer, Attention | Recurrent):
-                term, pending = mixer(norm(x), rows, cache, buffer)
-            else:
-                term = mixer(norm(x), rows.live)
+            term = mix(mixer, norm(x)) if isinstance(mixer, Attention | Recurrent) else mixer(norm(x), live_rows)
             x += add_up(term, self.shards, self.dtype)
-        return x, pending
+        return x
 
 
 class Decoder(nnx.Module):

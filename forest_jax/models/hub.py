@@ -18,11 +18,11 @@ _SETTINGS = (
     "chat_template.jinja",
     "model.safetensors.index.json",
 )
-# The vision tower, the built-in drafter, and old copies of the rotary frequencies, which follow from the config.
-UNUSED_TENSORS = re.compile(r"(model\.)?(visual|mtp)\.|.*rotary_emb\.inv_freq$")
+# Neither the vision tower, nor the built-in drafter, nor old copies of the rotary frequencies.
+TEXT_TENSORS = re.compile(r"(?!(model\.)?(visual|mtp)\.|.*rotary_emb\.inv_freq$)")
 
 
-def locate(model: str, *, weights: bool) -> Path:
+def locate(model: str, *, weights: bool, tensors: re.Pattern[str] = TEXT_TENSORS) -> Path:
     """The folder of a model, downloading its settings, and its weights if asked, when it is a hub id."""
     folder = Path(model).expanduser()
     if folder.is_dir():
@@ -30,18 +30,18 @@ def locate(model: str, *, weights: bool) -> Path:
     if folder.exists():
         raise InputError(f"model {model!r} is a file; give the folder that holds config.json and the weights")
     folder = _download(model, _SETTINGS)
-    return _download(model, (*_SETTINGS, *map(glob.escape, weight_files(folder)))) if weights else folder
+    return _download(model, (*_SETTINGS, *map(glob.escape, weight_files(folder, tensors)))) if weights else folder
 
 
-def weight_files(folder: Path) -> list[str]:
-    """The names of the files that hold the text model, whether or not they are there yet."""
+def weight_files(folder: Path, tensors: re.Pattern[str]) -> list[str]:
+    """The names of the files that hold these tensors, whether or not they are there yet."""
     index = folder / "model.safetensors.index.json"
     if (folder / "model.safetensors").exists() or not index.exists():
         return ["model.safetensors"]
     places = read_json(index).get("weight_map")
     if not isinstance(places, dict):
         raise InputError(f"{index} has no weight_map from tensors to files")
-    return sorted({str(file) for tensor, file in places.items() if not UNUSED_TENSORS.match(tensor)})
+    return sorted({str(file) for tensor, file in places.items() if tensors.match(tensor)})
 
 
 @functools.cache

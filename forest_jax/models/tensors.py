@@ -12,13 +12,17 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from forest_jax.errors import InputError, first_line
-from forest_jax.models.hub import UNUSED_TENSORS, weight_files
+from forest_jax.models.hub import TEXT_TENSORS, weight_files
 from forest_jax.models.weights import Rows
 
 FLOAT_TYPES = {"BF16": jnp.bfloat16, "F16": np.float16, "F32": np.float32, "F64": np.float64}
 INTEGER_TYPES = {"I32": np.int32, "I64": np.int64}
 _FP8 = "F8_E4M3"
 _SCALE = "_scale_inv"
+_CONVERT = (
+    'python -c "import torch, safetensors.torch as s; s.save_file({k: v.contiguous().clone() for k, v in'
+    " torch.load('pytorch_model.bin', 'cpu', weights_only=True).items()}, 'model.safetensors')\""
+)
 _STACKED = re.compile(r"(.*\.experts)\.(gate_up|up|down)_proj")
 
 
@@ -63,6 +67,10 @@ class Stored:
         table = np.arange(256, dtype=np.uint8).view(values.dtype).astype(np.float32)
         return table[values.view(np.uint8)] * by_row[:, np.arange(self.shape[1])[columns] // self.block[1]]
 
+    def whole(self, dtype: type = np.float32) -> np.ndarray:
+        """A copy of all its values."""
+        return np.array(self.read(range(self.shape[0])), dtype)
+
     def matrix(self, index: int, half: int | None = None) -> "Stored":
         """One matrix of a stack, or the upper or lower half of one."""
         rows = self.shape[1] if half is None else self.shape[1] // 2
@@ -71,10 +79,24 @@ class Stored:
         return replace(self, start=start, shape=(rows, self.shape[2]), scale=scale, first_row=first_row)
 
 
-def list_tensors(folder: Path, fp8_block: tuple[int, int] | None) -> dict[str, Stored]:
-    """The text model's tensors, from the headers alone. Stacked experts are listed as if they were stored apart."""
-    found = {tensor.name: tensor for file in _files(folder) for tensor in _read_header(file)}
-    found = {name: tensor for name, tensor in found.items() if not UNUSED_TENSORS.match(name)}
+class Held(Stored):
+    """A tensor in memory, which reads like one in a file."""
+
+    def __init__(self, name: str, values: np.ndarray) -> None:
+        types = {np.dtype(dtype): stored for stored, dtype in {**FLOAT_TYPES, **INTEGER_TYPES}.items()}
+        super().__init__(name, Path(), 0, types[values.dtype], values.shape)
+        self._values = values
+
+    def read(self, rows: Rows, columns: slice = slice(None)) -> np.ndarray:
+        return self._values[rows][..., columns]
+
+
+def list_tensors(
+    folder: Path, fp8_block: tuple[int, int] | None, tensors: re.Pattern[str] = TEXT_TENSORS
+) -> dict[str, Stored]:
+    """The tensors whose names match, from the headers alone. Stacked experts are listed as if stored apart."""
+    files = _files(folder, tensors)
+    found = {tensor.name: tensor for file in files for tensor in _read_header(file) if tensors.match(tensor.name)}
     for name in [name for name, tensor in found.items() if tensor.dtype == _FP8 and not name.endswith(_SCALE)]:
         found[name] = _with_scale(found[name], found.pop(name + _SCALE, None), fp8_block)
     listed: dict[str, Stored] = {}
@@ -86,11 +108,12 @@ def list_tensors(folder: Path, fp8_block: tuple[int, int] | None) -> dict[str, S
     return listed
 
 
-def _files(folder: Path) -> list[Path]:
-    names = weight_files(folder)
+def _files(folder: Path, tensors: re.Pattern[str]) -> list[Path]:
+    names = weight_files(folder, tensors)
     if names == ["model.safetensors"] and not (folder / names[0]).exists():
         raise InputError(
-            f"{folder} has no model.safetensors or model.safetensors.index.json; weights in other formats are not read"
+            f"{folder} has no model.safetensors or model.safetensors.index.json. A pickle can run code, so none is"
+            f" read. To convert one, download it with its config.json and run this in that folder: {_CONVERT}"
         )
     return [folder / name for name in names]
 

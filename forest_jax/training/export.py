@@ -4,6 +4,7 @@ import json
 import math
 import os
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +29,7 @@ def new_config(settings: TrainingConfig, target: ModelInfo, start: BlockSource |
     theirs, settings = (None, settings) if start is None else (start.shape, _like(start.shape, settings))
     # Other programs would read the last layer after the final norm.
     spread = {min(round(layers * share), max(layers - 2, 0)) for share in (0.1, 0.4, 0.7, 0.9)}
-    if max(taps := settings.target_layers or sorted(spread)) >= layers:
-        raise InputError(f"training.target_layers must be below the {layers} layers of {target.name}")
+    taps = checked_layers(settings.target_layers or sorted(spread), target)
     options: dict[str, Any] = {
         "mask_token_id": theirs.mask_token if theirs else _mask_token(target),
         "target_layer_ids": list(taps),
@@ -53,7 +53,7 @@ def new_config(settings: TrainingConfig, target: ModelInfo, start: BlockSource |
     config = {
         "architectures": [f"{_CLASSES[family]}DraftModel"],
         "dtype": "bfloat16",
-        **(_new_layers(settings, architecture) if start is None else _same_layers(start)),
+        **(new_layers(settings, architecture) if start is None else _same_layers(start)),
         "num_target_layers": layers,
         "block_size": settings.block_size,
         "dflash_config": options,
@@ -65,7 +65,15 @@ def new_config(settings: TrainingConfig, target: ModelInfo, start: BlockSource |
     return config
 
 
-def _new_layers(settings: TrainingConfig, target: Architecture) -> dict[str, Any]:
+def checked_layers(layers: Sequence[int], target: ModelInfo) -> Sequence[int]:
+    """Layers to tap, if the target has them."""
+    if max(layers) >= (count := len(target.architecture.layers)):
+        raise InputError(f"training.target_layers must be below the {count} layers of {target.name}")
+    return layers
+
+
+def new_layers(settings: TrainingConfig, target: Architecture) -> dict[str, Any]:
+    """The keys of a new drafter's own layers."""
     attention = target.first(AttentionShape) or AttentionShape(8, 2, 64)
     return {
         "model_type": "qwen3",
@@ -122,13 +130,18 @@ def _mask_token(target: ModelInfo) -> int:
 
 def export(folder: Path, config: dict[str, Any], shape: BlockShape, tensors: Tensors, link: Link | None) -> None:
     """The target's tables are left out, but for the rows of a smaller vocabulary. So is all that `link` holds."""
-    left_out = {"embed_tokens.weight", "d2t"} if "d2t" in tensors else {"embed_tokens.weight", "lm_head.weight"}
+    left_out = {"embed_tokens.weight"} if "d2t" in tensors else {"embed_tokens.weight", "lm_head.weight"}
     if link is not None:
         left_out |= {*filter(shape.backbone_name, tensors), *VOCABULARY_TENSORS}
         path = Path(os.path.relpath(Path(link.folder).expanduser().resolve(), folder.resolve())).as_posix()
         config = config | {"linked_backbone": {"version": 1, "folder": path, "fingerprint": link.fingerprint}}
-    stored = {name: np.asarray(tensor).astype(jnp.bfloat16) for name, tensor in tensors.items() if name not in left_out}
-    if "d2t" in tensors and link is None:
+    write_model(folder, config, {name: tensor for name, tensor in tensors.items() if name not in left_out})
+
+
+def write_model(folder: Path, config: dict[str, Any], tensors: Tensors) -> None:
+    """In bfloat16, and with `t2d` beside any `d2t`."""
+    stored = {name: np.asarray(tensor).astype(jnp.bfloat16) for name, tensor in tensors.items()}
+    if "d2t" in tensors:
         offsets = np.asarray(tensors["d2t"], np.int64)
         stored |= {"d2t": offsets, "t2d": np.isin(np.arange(config["vocab_size"]), offsets + np.arange(len(offsets)))}
     save_file(stored, folder / "model.safetensors.partial", metadata={"format": "pt"})

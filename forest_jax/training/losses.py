@@ -31,7 +31,7 @@ def evaluate(drafter: BlockDrafter, examples: Examples, decay: float, progress: 
 
     hidden = run_blocks(drafter.model.backbone, drafter.embed(parents[:, 0]), taps, examples.anchors)
     positions = drafter.read(hidden, jnp.int32(labels.shape[0]))
-    base, tokens = positions.logits, drafter.model.token_of(jnp.arange(shape.draft_vocab_size))
+    base, tokens = positions.logits, drafter.model.vocabulary.token_of(jnp.arange(shape.draft_vocab_size))
     if isinstance(head, SelectorShape):
         listed, columns = lax.top_k(lax.stop_gradient(base), min(head.top_k, shape.draft_vocab_size))
         positions = positions._replace(logits=listed, columns=columns)

@@ -14,13 +14,13 @@ import orbax.checkpoint as ocp
 from jax.sharding import Mesh, NamedSharding
 
 from forest_jax.config import TrainingConfig
-from forest_jax.drafters.block.config import BlockShape
 from forest_jax.errors import InputError
 from forest_jax.models.model import Progress
 from forest_jax.models.sharding import partition
 from forest_jax.training.batches import Batcher, Examples
-from forest_jax.training.losses import Outcome, evaluate
-from forest_jax.training.student import Tensors, assemble
+from forest_jax.training.courses import Course
+from forest_jax.training.losses import Outcome
+from forest_jax.training.student import Tensors
 
 # Told the step, and the loss and tokens a round on the held-out texts.
 Report = Callable[[int, float, float], None]
@@ -29,11 +29,9 @@ Report = Callable[[int, float, float], None]
 class Trainer:
     """The first `held_out` texts are never trained on. A step's batch follows from the seed and its number alone."""
 
-    def __init__(
-        self, settings: TrainingConfig, shape: BlockShape, vocab_size: int, mesh: Mesh, step_scales: Tensors
-    ) -> None:
+    def __init__(self, settings: TrainingConfig, course: Course, mesh: Mesh, step_scales: Tensors) -> None:
         """`step_scales` multiplies the updates of the tensors that it names."""
-        self.settings, self.shape, self.vocab_size, self.mesh = settings, shape, vocab_size, mesh
+        self.settings, self.course, self.mesh = settings, course, mesh
         self.dtype = jnp.dtype("float32" if mesh.devices.flat[0].platform == "cpu" else "bfloat16")
         warm_up = math.ceil(0.04 * settings.steps)
         rate = optax.warmup_cosine_decay_schedule(0, settings.learning_rate, warm_up, settings.steps + 1)
@@ -97,9 +95,7 @@ class Trainer:
 
     @functools.partial(jax.jit, static_argnums=0)
     def _evaluate(self, tensors: Tensors, examples: Examples, progress: jax.Array) -> Outcome:
-        return evaluate(
-            assemble(tensors, self.shape, self.dtype, self.vocab_size), examples, self.settings.decay, progress
-        )
+        return self.course.evaluate(tensors, examples, progress, self.dtype)
 
     @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
     def _step(

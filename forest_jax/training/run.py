@@ -7,8 +7,6 @@ from pathlib import Path
 import numpy as np
 
 from forest_jax.config import Config, SamplingParams
-from forest_jax.drafters.block.checkpoint import BlockSource
-from forest_jax.drafters.block.config import parse_block
 from forest_jax.engine import setup
 from forest_jax.engine.engine import Engine
 from forest_jax.engine.intake import Prompt
@@ -18,10 +16,9 @@ from forest_jax.models.model import Progress
 from forest_jax.training.answers import answer, invent_prompts
 from forest_jax.training.batches import Batcher
 from forest_jax.training.claims import Claim
-from forest_jax.training.export import export, new_config
+from forest_jax.training.courses import BlockCourse, PairedCourse
 from forest_jax.training.optimise import Report, Trainer
-from forest_jax.training.starting import borrow_backbone, table_scales, tap_scales, target_tables
-from forest_jax.training.student import initial_tensors
+from forest_jax.training.starting import tap_scales
 
 
 def train(
@@ -39,10 +36,7 @@ def train(
         raise InputError("training runs on one host, with mesh.tensor=1 and a mesh.data that divides training.batch")
     mesh = pick_mesh(config.mesh)
     info = setup.inspect_target(config, *mesh.devices.shape)
-    start = BlockSource.inspect(settings.backbone, info) if settings.backbone else None
-    drafter_config = new_config(settings, info, start)
-    shape = parse_block(drafter_config, "training", len(info.architecture.layers))
-    borrowed, link = borrow_backbone(start, shape, settings) if start else ({}, None)
+    course = (PairedCourse if settings.family in ("eagle3", "specblock") else BlockCourse)(settings, info)
 
     # Models count by their weights, since a folder may move or be filled anew.
     sources = config.model_dump(mode="json", include={"sampling", "chat"})
@@ -51,7 +45,7 @@ def train(
         mode="json", include={"invent", "openings"}
     )
     recipe = sources | settings.model_dump(mode="json", exclude={"checkpoint_every", "remember_states"})
-    recipe["backbone"] = link and link.fingerprint
+    recipe["backbone"] = course.backbone
     texts_claim, drafter_claim = Claim.of_texts(texts_folder), Claim.of_drafter(output, texts_folder)
     texts_claim.check(sources)
     drafter_claim.check(recipe)
@@ -75,16 +69,12 @@ def train(
 
     on_cpu = mesh.devices.flat[0].platform == "cpu"
     remember = on_cpu if settings.remember_states is None else settings.remember_states
-    batcher = Batcher(target, shape.taps, texts, texts_folder if remember else None)
-    scales = tap_scales(
-        batcher(np.resize(range(len(texts)), settings.batch).tolist(), 1, np.random.default_rng(0)), shape
-    )
-    new, fuse = initial_tensors(shape, settings.seed), f"{shape.prefix}fc.weight"
-    tensors = new | {fuse: new[fuse] * scales} | target_tables(info, shape, texts) | borrowed
-    trained = {name: tensors.pop(name) for name in new if not (settings.freeze_backbone and name in borrowed)}
-    trainer = Trainer(settings, shape, info.vocab_size, mesh, table_scales(new) | {fuse: scales})
-    trained = trainer.run(trained, tensors, batcher, len(texts), output / "checkpoints", progress, report)
-    export(output, drafter_config, shape, tensors | trained, link if settings.link_backbone else None)
+    batcher = Batcher(target, course.taps, texts, texts_folder if remember else None)
+    sample = batcher(np.resize(range(len(texts)), settings.batch).tolist(), 1, np.random.default_rng(0))
+    trained, fixed, step_scales = course.start(texts, tap_scales(sample, info.architecture.hidden_size))
+    trainer = Trainer(settings, course, mesh, step_scales)
+    trained = trainer.run(trained, fixed, batcher, len(texts), output / "checkpoints", progress, report)
+    course.export(output, fixed | trained)
 
 
 def _digest(value: object) -> int:

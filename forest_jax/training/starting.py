@@ -1,6 +1,6 @@
 """The tensors that a run starts from: new ones, another drafter's backbone, and the target's tables."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +10,39 @@ from forest_jax.drafters.block.checkpoint import BlockSource
 from forest_jax.drafters.block.config import VOCABULARY_TENSORS, BlockShape, Link
 from forest_jax.errors import InputError
 from forest_jax.models.model import ModelInfo
-from forest_jax.models.tensors import Stored
 from forest_jax.training.answers import Text
 from forest_jax.training.batches import Examples
 from forest_jax.training.student import Tensors
+
+# Zeros, so that a new sublayer, head or convolution starts by changing nothing.
+_SILENT = (
+    "bias",
+    "o_proj.weight",
+    "down_proj.weight",
+    "successor_codebook",
+    "markov_w2.weight",
+    "embed_proj.2.weight",
+    ".d.weight",
+    "kernel_projection.weight",
+)
+
+
+def initial_tensors(shapes: Mapping[str, tuple[int, ...]], seed: int) -> Tensors:
+    """New weights."""
+    random, tensors = np.random.default_rng(seed), {}
+    for name, size in shapes.items():
+        if name.endswith(_SILENT):
+            tensors[name] = np.zeros(size, np.float32)
+        elif name.endswith("base_kernel"):
+            tensors[name] = np.zeros(size, np.float32)
+            tensors[name][:, 0] = 1
+        elif name.startswith("shift_proj."):
+            tensors[name] = np.eye(size[0], size[1], dtype=np.float32)
+        elif len(size) == 1:
+            tensors[name] = np.ones(size, np.float32)
+        else:
+            tensors[name] = random.standard_normal(size, np.float32) * np.float32(size[1] ** -0.5 / 2)
+    return tensors
 
 
 def borrow_backbone(start: BlockSource, shape: BlockShape, settings: TrainingConfig) -> tuple[Tensors, Link]:
@@ -31,31 +60,29 @@ def borrow_backbone(start: BlockSource, shape: BlockShape, settings: TrainingCon
                 raise InputError(f"training.link_backbone=true, but {start.name} {problem}")
     lent = start.lendable(checkpoint.stored)
     stored = lent.stored
-    tensors = {shape.prefix + name: _read(stored[name]) for name in stored if name not in VOCABULARY_TENSORS}
+    tensors = {shape.prefix + name: stored[name].whole() for name in stored if name not in VOCABULARY_TENSORS}
     if theirs.draft_vocab_size == shape.draft_vocab_size < shape.body.vocab_size:
-        tensors |= {"lm_head.weight": _read(stored["lm_head.weight"]), "d2t": _read(stored["d2t"], np.int32)}
+        tensors |= {"lm_head.weight": stored["lm_head.weight"].whole(), "d2t": stored["d2t"].whole(np.int32)}
     return tensors, Link(start.name, lent.fingerprint())
 
 
-def target_tables(target: ModelInfo, shape: BlockShape, texts: Sequence[Text]) -> Tensors:
+def target_tables(target: ModelInfo, draft_vocab_size: int, texts: Sequence[Text]) -> Tensors:
     """Its embedding and output head. A smaller vocabulary takes the answers' commonest tokens."""
     checkpoint, size = target.open_weights(), target.architecture.vocab_size
-    names = checkpoint.architecture.names
-    embedding = checkpoint.stored[f"{names.prefixes[0]}.{names.embedding}.weight"]
-    output = checkpoint.stored.get("lm_head.weight", embedding)
+    embedding, output = checkpoint.table(output=False), checkpoint.table(output=True)
     counts = np.bincount([token for text in texts for token in text.tokens[text.prompt_length :]], minlength=size)
-    tokens = np.sort(np.argsort(-counts, kind="stable")[: shape.draft_vocab_size])
-    tables = {"embed_tokens.weight": _read(embedding), "lm_head.weight": np.array(output.read(tokens), np.float32)}
+    tokens = np.sort(np.argsort(-counts, kind="stable")[:draft_vocab_size])
+    tables = {"embed_tokens.weight": embedding.whole(), "lm_head.weight": np.array(output.read(tokens), np.float32)}
     return tables | ({"d2t": (tokens - np.arange(len(tokens))).astype(np.int32)} if len(tokens) < size else {})
 
 
-def tap_scales(examples: Examples, shape: BlockShape) -> np.ndarray:
+def tap_scales(examples: Examples, hidden_size: int) -> np.ndarray:
     """What would bring each channel of the taps to a size of about 1.
 
     Channels differ in size by orders of magnitude, and the largest would drown the others. Scaling the columns of
     `fc` and their steps is the same as scaling its input, and leaves the published model as it is.
     """
-    taps = np.asarray(examples.states)[np.asarray(examples.tokens) >= 0][:, : -shape.body.hidden_size]
+    taps = np.asarray(examples.states)[np.asarray(examples.tokens) >= 0][:, :-hidden_size]
     size = np.quantile(np.abs(taps.astype(np.float32)), 0.7, axis=0)  # not a mean: a text's first token is huge
     return (1 / np.maximum(size, 1e-3 * size.mean())).astype(np.float32)
 
@@ -64,7 +91,3 @@ def table_scales(tensors: Tensors) -> Tensors:
     """Larger steps for the heads' tables, since a batch reaches few of their rows."""
     tables = ("_codebook", "markov_w1.weight", "markov_w2.weight", "embed_proj.2.weight")
     return {name: 4 for name in tensors if name.endswith(tables)}
-
-
-def _read(stored: Stored, dtype: type = np.float32) -> np.ndarray:
-    return np.array(stored.read(range(stored.shape[0])), dtype)

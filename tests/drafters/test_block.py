@@ -6,50 +6,20 @@ import json
 import re
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
 from scipy import special
 
-from forest_jax import Capacity, Engine, InputError, SamplingParams, load_model
+from forest_jax import Engine, InputError, SamplingParams, load_model
 from forest_jax.engine.state import slot_contents
 from forest_jax.forest.noise import fork, gumbel_noise
-from forest_jax.forest.packing import pack_known
-from forest_jax.models.cache import Layout
 from tests.drafters.block_models import DFLASH, FAMILIES, NaiveBlock, write_drafter
-from tests.random_models import CONFIGS, write_model
+from tests.random_models import CONFIGS
 from tests.tiny import random_prompts, token_ids
 
 PROMPTS = [[index, *prompt] for index, prompt in enumerate(random_prompts(3, longest=24, vocab=99))]
 ENGINE = {"page_size": 4, "prefill_chunk": 16}
 TOKENS, NODES = 10, 6
-
-
-class Target:
-    def __init__(self, folder, name):
-        self.folder = write_model(folder, CONFIGS[name])
-        self.model, tensors = load_model(self.folder), load_file(f"{self.folder}/model.safetensors")
-        self.tables = (
-            tensors["model.embed_tokens.weight"],
-            tensors.get("lm_head.weight", tensors["model.embed_tokens.weight"]),
-        )
-
-    def streams(self, text):
-        """From a fresh prefill. The tests of the models show that these are the hidden states of transformers."""
-        return [np.asarray(x)[: len(text)] for x in _streams(self.model.decoder, np.resize(text, 64))]
-
-
-@jax.jit
-def _streams(decoder, text):
-    zero = jnp.zeros(1, jnp.int32)
-    layout = Layout.of(pack_known(text[None], zero, zero + 64, 64), zero[None], zero, zero)
-    return decoder.streams(text, layout, decoder.empty_cache(Capacity(1, 64, 1, 64)))[0]
-
-
-@pytest.fixture(scope="module")
-def target(tmp_path_factory):
-    return functools.cache(lambda name="dense": Target(tmp_path_factory.mktemp(name), name))
 
 
 @pytest.fixture
@@ -190,7 +160,7 @@ def test_treespark_fills_calibrated_slots_down_to_its_threshold(target, tmp_path
 
     def spy(shape, name, stage, *arguments, **options):
         if name == "draft":
-            seen.append([np.array(arguments[1].fits.line[int(temperature > 0)])])
+            seen.append([np.array(arguments[1].own.line[int(temperature > 0)])])
         if name == "accept" and shape.budget:
             seen[-1] += jax.device_get(arguments[:2])
         return stage(*arguments, **options)

@@ -1,9 +1,5 @@
 """The step-by-step models, which test_block.py holds the engine to, against the authors' own PyTorch code."""
 
-import importlib.metadata
-import sys
-import types
-
 import numpy as np
 import pytest
 
@@ -15,26 +11,6 @@ TABLES, STREAMS = (
     RANDOM.standard_normal((2, VOCAB, HIDDEN), np.float32),
     RANDOM.standard_normal((3, 11, HIDDEN), np.float32),
 )
-
-
-@pytest.fixture
-def reference(monkeypatch):
-    """Imports one module without its packages' `__init__` files, which need far more than these tests do."""
-
-    def load(name):
-        parts = name.split(".")
-        try:
-            root = importlib.metadata.distribution(parts[0]).locate_file("")
-        except importlib.metadata.PackageNotFoundError:
-            pytest.skip(f"{parts[0]} is not installed; see requirements/references.txt")
-        for length in range(1, len(parts)):
-            package = types.ModuleType(".".join(parts[:length]))
-            package.__path__ = [str(root.joinpath(*parts[:length]))]
-            monkeypatch.setitem(sys.modules, package.__name__, package)
-        return importlib.import_module(name)
-
-    with torch.no_grad():
-        yield load
 
 
 def naive_for(folder, family, length=11):

@@ -48,7 +48,7 @@ def test_an_overconfident_drafter_is_corrected_from_the_edges_below_accepted_nod
 
     runner._call, prompts, params = spy, random_prompts(12), SamplingParams(max_tokens=48)
     assert token_ids(engine.generate(prompts, params)) == token_ids(plain.generate(prompts, params))
-    fits, (estimates, hits) = jax.device_get(runner.state.drafter.fits), np.array(seen).T
+    fits, (estimates, hits) = jax.device_get(runner.state.drafter.own), np.array(seen).T
     assert (fits.trials.sum(1).tolist(), fits.hits.sum(1).tolist()) == ([len(seen), 0], [hits.sum(), 0])
     assert fits.line[0] == pytest.approx(regression(special.logit(np.exp(estimates)).clip(-12, 12), hits), abs=0.05)
     assert fits.line[0, 0] < 0.7
@@ -58,8 +58,8 @@ def test_an_overconfident_drafter_is_corrected_from_the_edges_below_accepted_nod
     config = {"drafter": drafter, "forest": {"threshold": 0.5}, "engine": {"page_size": 4, "prefill_chunk": 16}}
     engine = Engine(load_model(tiny), config)
     state = engine._loop.runner.state
-    hopeless = jax.tree.map(np.array, state.drafter.fits)
+    hopeless = jax.tree.map(np.array, state.drafter.own)
     hopeless.line[:], hopeless.trials[:] = (0.05, -6), 1
-    engine._loop.runner._state = state._replace(drafter=state.drafter._replace(fits=jax.device_put(hopeless)))
+    engine._loop.runner._state = state._replace(drafter=state.drafter._replace(own=jax.device_put(hopeless)))
     rounds = [result.rounds for result in engine.generate(prompts, params)]
     assert rounds[0] == 48 > 1.3 * rounds[-1]

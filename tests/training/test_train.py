@@ -54,13 +54,15 @@ def weights(folder):
         {"family": "dspark", "markov": "rnn", "draft_vocab_size": 80},
         {"family": "domino", "shifted": True, "state_size": 16},
         {"family": "treeflash"},
+        {"family": "specblock", "layers": 2, "block_size": 2, "draft_vocab_size": 80, "export_head": False},
     ],
     ids=lambda settings: settings["family"],
 )
 def test_a_trained_drafter_is_accepted_through_the_engine(train, tiny, naive, tmp_path, settings, capsys):
     assert train("out", **settings) == 0
     assert "Step 150: held-out loss" in capsys.readouterr().err
-    drafter = {"kind": "block", "model": str(tmp_path / "out"), "width": 2, "children": 2}
+    drafter = {"kind": "specblock" if "export_head" in settings else "block", "model": str(tmp_path / "out")}
+    drafter |= {"width": 2, "children": 2}
     engine = Engine(load_model(tiny), {"drafter": drafter, "forest": {"budget": 6}, "engine": ENGINE})
     results = engine.generate(PROMPTS, SamplingParams(max_tokens=13))
     assert token_ids(results) == [naive.greedy(prompt, 13) for prompt in PROMPTS]
@@ -191,6 +193,8 @@ def test_the_target_invents_prompts(train, tmp_path):
         ("out", {"link_backbone": True}, "needs training.freeze_backbone"),
         ("out", {"openings": "[Why]"}, "needs training.invent"),
         ("out", {"target_layers": "[0,2]"}, "must be below the 2 layers"),
+        ("out", {"family": "eagle3"}, "training.block_size: is not a setting of eagle3"),
+        ("out", {"family": "specblock", "draft_vocab_size": 8}, "must be 20 or more"),
         ("model", {}, "already has config.json, which training would replace"),
     ],
 )

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from forest_jax.drafters.block.config import VOCABULARY_TENSORS, BlockShape, Link, check_target, parse_block
+from forest_jax.drafters.block.config import VOCABULARY_TENSORS, BlockShape, Link, parse_block
 from forest_jax.drafters.block.model import BlockModel
+from forest_jax.drafters.options import check_target
 from forest_jax.errors import InputError
 from forest_jax.forest.shards import TENSOR, WHOLE, Shards
 from forest_jax.models.checkpoint import Checkpoint, check_tensors, expected_tensors
@@ -29,7 +30,9 @@ class BlockSource:
         """Reads no weight."""
         config = read_json(locate(name, weights=False) / "config.json")
         shape = parse_block(config, name, len(target.architecture.layers))
-        check_target(shape, name, target.architecture, target.name)
+        sizes = {"hidden_size": shape.body.hidden_size, "vocab_size": shape.body.vocab_size}
+        sizes |= {"num_target_layers": shape.target_layers} if shape.target_layers else {}
+        check_target(name, sizes, shape.taps, target.architecture, target.name)
         return cls(name, shape, config)
 
     def open_weights(self) -> tuple[BlockShape, Checkpoint]:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from forest_jax.drafters.options import BODY_KEYS, check_options, merge_sections, tapped_streams
 from forest_jax.errors import InputError
 from forest_jax.models.architecture import Architecture, AttentionShape
 from forest_jax.models.families import Options, explain_faults, parse_architecture
@@ -102,36 +103,10 @@ class BlockShape:
 VOCABULARY_TENSORS = ("lm_head.weight", "d2t")  # those of a smaller draft vocabulary
 
 
-_BODY_KEYS = [
-    "attention_bias",
-    "dtype",
-    "head_dim",
-    "hidden_act",
-    "hidden_size",
-    "intermediate_size",
-    "layer_types",
-    "max_position_embeddings",
-    "mlp_bias",
-    "num_attention_heads",
-    "num_hidden_layers",
-    "num_key_value_heads",
-    "partial_rotary_factor",
-    "quantization_config",
-    "rms_norm_eps",
-    "rope_parameters",
-    "rope_scaling",
-    "rope_theta",
-    "sliding_window",
-    "torch_dtype",
-    "vocab_size",
-]
 _DRAFTER_KEYS = [
-    "ar_approximation",
     "architectures",
-    "attention_mode",
     "aux_hidden_state_layer_ids",
     "block_size",
-    "causal",
     "confidence_head_alpha",
     "confidence_head_with_markov",
     "conv_group_size",
@@ -142,65 +117,42 @@ _DRAFTER_KEYS = [
     "final_logit_softcapping",
     "gru_hidden_dim",
     "input_embedding_scale",
-    "is_causal",
     "linked_backbone",
-    "markov_head_type",
     "markov_rank",
     "mask_token_id",
-    "model_type",
     "num_target_layers",
     "output_multiplier",
-    "projector_type",
     "pure_draft_prefix_len",
-    "sample_from_anchor",
     "selector_rank",
     "selector_top_k",
-    "shift_label",
-    "sliding_window_non_causal",
-    "speculators_model_type",
     "swa_window_size",
-    "target_hidden_size",
     "target_layer_ids",
-    "use_swa",
 ]
-# Those that only training, generation or transformers itself reads.
-_INERT_KEYS = [
-    "attention_dropout",
-    "auto_map",
-    "bos_token_id",
-    "candidate_tokens",
-    "eos_token_id",
-    "initializer_range",
-    "loss_decay_gamma",
-    "max_anchors",
-    "max_window_layers",
-    "num_anchors",
-    "pad_token_id",
-    "pretraining_tp",
-    "speculators_config",
-    "speculators_version",
-    "tie_word_embeddings",
-    "transformers_version",
-    "use_cache",
-    "use_sliding_window",
-]
+_CHOICES: dict[str, tuple[Any, ...]] = {
+    "model_type": ("qwen3", "llama"),
+    "attention_mode": ("gqa", "mha"),
+    "speculators_model_type": ("dflash", "dflash2", "dspark"),
+    "projector_type": ("domino", "dspark"),
+    "ar_approximation": ("swiglu",),
+    "markov_head_type": ("vanilla", "gated", "rnn"),
+    "mlp_bias": (False,),
+}
 _FLAGS = ("causal", "is_causal", "sample_from_anchor", "shift_label", "sliding_window_non_causal", "use_swa")
 _SECTIONS = ("transformer_layer_config", "dflash_config", "treeflash_config")
 _CLASSES = ("DFlash", "DSpark", "Domino", "TreeFlash")
 
 
 def parse_block(config: dict[str, Any], name: str, target_layers: int) -> BlockShape:
-    """Refuses what it does not know, since a misread option costs acceptance without any other sign."""
+    """Refuses what it does not know."""
     with explain_faults(name):
-        options = _merge(config)
+        options = merge_sections(config, _SECTIONS)
         classes = " ".join(config.get("architectures") or ())
         if not (
             any(word in classes for word in _CLASSES) or config.keys() & {"dflash_config", "speculators_model_type"}
         ):
             raise InputError(f"architectures {config.get('architectures')} is no block drafter; try drafter.kind=lm")
-        known = {*_BODY_KEYS, *_DRAFTER_KEYS, *_INERT_KEYS}
-        if unknown := [key for key, value in options.items() if key not in known and key[:1] != "_" and value]:
-            raise InputError(f"unknown option {min(unknown)}={options[min(unknown)]!r}")
+        choices = _CHOICES | {"target_hidden_size": (options["hidden_size"],)}
+        check_options(options, _DRAFTER_KEYS, choices, _FLAGS)
         treeflash = "TreeFlash" in classes or "treeflash_config" in config
         body_config = _body_config(options)
     body = parse_architecture(body_config, name)
@@ -211,48 +163,11 @@ def parse_block(config: dict[str, Any], name: str, target_layers: int) -> BlockS
 def layer_options(config: dict[str, Any]) -> dict[str, Any]:
     """The keys that describe the layers of a config that has parsed, as Qwen3 names them."""
     stored = ("dtype", "torch_dtype", "quantization_config")
-    return {key: value for key, value in _body_config(_merge(config)).items() if key not in stored}
-
-
-def _merge(config: dict[str, Any]) -> Options:
-    merged = {key: value for key, value in config.items() if key not in _SECTIONS}
-    for section in _SECTIONS:
-        merged |= {k: v for k, v in (config.get(section) or {}).items() if v is not None and k != "architectures"}
-    return Options({key: value for key, value in merged.items() if value is not None})
-
-
-def check_target(shape: BlockShape, name: str, target: Architecture, target_name: str) -> None:
-    """Refuse a drafter that was made for a target of other sizes. One for other weights of the same cannot be told."""
-    layers = len(target.layers)
-    for key, ours, theirs in (
-        ("hidden_size", shape.body.hidden_size, target.hidden_size),
-        ("vocab_size", shape.body.vocab_size, target.vocab_size),
-        ("num_target_layers", shape.target_layers or layers, layers),
-    ):
-        if ours != theirs:
-            raise InputError(
-                f"drafter {name} is for another target: its {key} is {ours}, but {target_name} has {theirs}"
-            )
-    if not all(0 <= tap <= layers for tap in shape.taps):
-        raise InputError(f"drafter {name} is for another target: it taps layers that {target_name} ({layers}) lacks")
+    return {key: value for key, value in _body_config(merge_sections(config, _SECTIONS)).items() if key not in stored}
 
 
 def _body_config(options: Options) -> dict[str, Any]:
-    for key, allowed in {
-        "model_type": ("qwen3", "llama"),
-        "attention_mode": ("gqa", "mha"),
-        "speculators_model_type": ("dflash", "dflash2", "dspark"),
-        "projector_type": ("domino", "dspark"),
-        "ar_approximation": ("swiglu",),
-        "markov_head_type": ("vanilla", "gated", "rnn"),
-        "mlp_bias": (False,),
-        "target_hidden_size": (options["hidden_size"],),
-    }.items():
-        if key in options and options[key] not in allowed:
-            raise InputError(f"unsupported option {key}={options[key]!r}")
-    if wrong := [key for key in _FLAGS if not isinstance(options.get(key, False), bool)]:
-        raise InputError(f"{wrong[0]} must be true or false, not {options[wrong[0]]!r}")
-    body = {key: options[key] for key in _BODY_KEYS if key in options}
+    body = {key: options[key] for key in BODY_KEYS if key in options}
     if options.get("model_type") == "llama":
         body.setdefault("head_dim", options.size("hidden_size") // options.size("num_attention_heads"))
     layers = options.size("num_hidden_layers")
@@ -334,10 +249,8 @@ def _head(options: Options, family: str | None, is_dspark: bool) -> HeadShape:
 
 
 def _taps(options: Options, layers: int, target_layers: int) -> tuple[int, ...]:
-    """One key counts residual streams, and the other the layers that they leave."""
     key = options.either("target_layer_ids", "aux_hidden_state_layer_ids")
     spread = [round(1 + i * (target_layers - 4) / (layers - 1)) for i in range(layers)] if layers > 1 else None
-    ids = options.get(key, spread or [target_layers // 2])
-    if not isinstance(ids, list) or not ids or not all(type(index) is int for index in ids):
-        raise InputError(f"{key} must be a list of integers, not {ids!r}")
-    return tuple(index + (key == "target_layer_ids") for index in ids)
+    return tapped_streams(
+        options.get(key, spread or [target_layers // 2]), key, counts_layers=key == "target_layer_ids"
+    )

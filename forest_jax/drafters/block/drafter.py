@@ -16,12 +16,9 @@ from forest_jax.forest.acceptance import Accepted
 from forest_jax.forest.batch import Batch
 from forest_jax.forest.growth import Pool
 from forest_jax.forest.packing import Forest
-from forest_jax.forest.shards import WHOLE
 from forest_jax.models.cache import Cache, Capacity, Layout
 from forest_jax.models.layers import Linear
 from pallas_kernels.tree_attention.layout import MASKED
-
-_REDUCED_SHORTLIST = 128  # of a reduced vocabulary's columns, those that meet the request's settings and noise
 
 
 class Scoring(NamedTuple):
@@ -95,7 +92,10 @@ class BlockDrafter(Drafter):
         logits = self.output(normed, depth * live_requests) * shape.logit_scale
         logits = self.mask(logits if shape.logit_cap is None else shape.logit_cap * jnp.tanh(logits / shape.logit_cap))
         values, columns = self.output.shards.top_k(logits, max(self.scoring.shortlist, self.scoring.parents, 1))
-        best, listed = self.model.token_of(columns[:, : max(self.scoring.parents, 1)]), self.scoring.shortlist
+        best, listed = (
+            self.model.vocabulary.token_of(columns[:, : max(self.scoring.parents, 1)]),
+            self.scoring.shortlist,
+        )
         features = normed if self._head is None else self._head.features(hidden, normed)
         request, level = jnp.divmod(jnp.arange(requests * depth), depth)
         positions = Positions(request, level, normed, features, logits, None, best)
@@ -129,9 +129,7 @@ class BlockDrafter(Drafter):
 
     def mask(self, logits: Float[Array, "rows columns"]) -> Float[Array, "rows columns"]:
         """Leave out the padding of the vocabulary."""
-        column = self.output.shards.columns(logits)
-        is_token = (column < self.model.shape.draft_vocab_size) & (self.model.token_of(column) < self.vocab_size)
-        return jnp.where(is_token, logits, MASKED)
+        return self.model.vocabulary.mask(logits, self.output.shards, self.vocab_size)
 
     def _edges(
         self,
@@ -147,9 +145,7 @@ class BlockDrafter(Drafter):
         logits, columns = logits.reshape(parent.size, -1), at.columns
         if columns is not None:
             columns = jnp.repeat(columns, nodes, axis=0)
-        elif self.model.token_offsets is not None:
-            logits, columns = shards.top_k(logits, min(_REDUCED_SHORTLIST, self.model.shape.draft_vocab_size))
-        shortlist, shards = (None, shards) if columns is None else (self.model.token_of(columns), WHOLE)
+        logits, shortlist, shards = self.model.vocabulary.listed(logits, shards, columns)
         request = jnp.repeat(at.request, nodes)
         edges = pick_edges(self.beam, logits, batch, request, path.reshape(parent.size, -1), shortlist, shards)
         if self.scoring.confidence:

@@ -14,7 +14,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from forest_jax.drafters.block.config import BlockShape, DominoShape, MarkovShape, SelectorShape, TreeFlashShape
-from forest_jax.forest.shards import WHOLE
+from forest_jax.drafters.vocabulary import by_token
 from forest_jax.models.layers import Builder, Linear, RMSNorm
 from forest_jax.models.weights import Part
 
@@ -45,12 +45,6 @@ class Head(nnx.Module):
     def __call__(self, parents: Parents, embed: Embed) -> Coded:
         """The code, and the state that the children inherit."""
         raise NotImplementedError
-
-
-def by_token(builder: Builder, tensor: str, tokens: int, width: int, *, split: bool = False) -> Linear:
-    """A table with a row for each token. One that gives logits is `split` like them; any other is only looked up."""
-    builder = builder if split else replace(builder, shards=WHOLE)
-    return Linear(builder, [Part.whole(tensor, tokens, width)], ("vocabulary", "whole"))
 
 
 def _apply(linear: Linear, *inputs: Array) -> Array:

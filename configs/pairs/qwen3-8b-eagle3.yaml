@@ -1,0 +1,5 @@
+# Qwen3-8B and EAGLE-3. Not run on these weights; see docs/eagle3-and-mtp.md.
+target: {model: Qwen/Qwen3-8B, dtype: bfloat16}
+drafter: {kind: eagle3, model: RedHatAI/Qwen3-8B-speculator.eagle3, depth: 6}
+forest: {budget: 31}
+chat: {variables: {enable_thinking: false}}

@@ -1,0 +1,75 @@
+"""The drafters of several passes and sources change no token: on a hybrid, sampled, preempted, and on a mesh."""
+
+import re
+from pathlib import Path
+
+import jax
+import pytest
+
+from forest_jax import Engine, load_model
+from tests.drafters.block_models import write_drafter
+from tests.drafters.paired_models import write_paired
+from tests.engine.test_lossless import MIXED
+from tests.random_models import CONFIGS, random_tensors, write_model
+from tests.tiny import random_prompts, token_ids, tokens_per_round
+
+PROMPTS = [[7], *random_prompts(6, vocab=99)]
+SECTIONS = {"forest": {"budget": 120}, "sampling": {"max_tokens": 24}}
+SECTIONS |= {"engine": {"page_size": 4, "prefill_chunk": 16, "max_concurrency": 3, "max_context": 56, "pages": 28}}
+
+
+def mtp_tensors(config):
+    """The target's own attention layer, made into a head."""
+    tensors = random_tensors(config)
+    head = {name.replace("model.layers.1", "mtp.layers.0"): t for name, t in tensors.items() if ".layers.1." in name}
+    head |= {
+        f"mtp.{norm}.weight": tensors["model.norm.weight"]
+        for norm in ("norm", "pre_fc_norm_hidden", "pre_fc_norm_embedding")
+    }
+    return tensors | head | {"mtp.fc.weight": tensors["model.layers.1.self_attn.o_proj.weight"]}
+
+
+@pytest.fixture(scope="module")
+def hybrid(tmp_path_factory):
+    folder = write_model(tmp_path_factory.mktemp("hybrid"), CONFIGS["hybrid"], mtp_tensors(CONFIGS["hybrid"]))
+    return folder, token_ids(Engine(load_model(folder), SECTIONS).generate(PROMPTS, MIXED))
+
+
+def section(name, folder):
+    if name == "treegraft":
+        return {"kind": name, "model": write_model(folder, CONFIGS["hybrid"], noise=0.1), "calls": "scs"}
+    if name == "graft":
+        return {
+            "kind": "block",
+            "model": write_drafter(folder, "dspark"),
+            "graft": True,
+            "calibrate": True,
+            "prune": {1: 0.1},
+        }
+    if name == "specblock":
+        return {"kind": name, "model": write_paired(folder, name), "adapt": True, "graft": True, "prune": {2: 0.01}}
+    return {"kind": name, "depth": 2, "children": 30} | (
+        {"model": write_paired(folder, "official")} if name == "eagle3" else {}
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "tensor"),
+    [("graft", 1, 1), ("treegraft", 1, 1), ("eagle3", 1, 1), ("treegraft", 2, 2), ("specblock", 2, 2), ("mtp", 1, 2)],
+)
+def test_same_tokens(hybrid, tmp_path, name, data, tensor):
+    if len(jax.devices()) < data * tensor:
+        pytest.skip("this needs the virtual devices")
+    config = SECTIONS | {"target": {"model": hybrid[0]}, "drafter": section(name, tmp_path)}
+    engine = Engine.from_config(config | {"mesh": {"data": data, "tensor": tensor}})
+    for _ in range(3):  # the adapting one is updated from the eleventh request on
+        results = engine.generate(PROMPTS, MIXED)
+        assert token_ids(results) == hybrid[1]
+    assert tokens_per_round(results) > 1.2
+    assert engine.report()["compiles_after_warmup"] == 0
+
+
+def test_the_engine_knows_no_method_by_name():
+    root = Path(__file__).parents[2] / "forest_jax"
+    for path in [*root.glob("engine/*.py"), *root.glob("forest/*.py"), root / "round.py"]:
+        assert not re.search(r"graft|specblock|eagle|mtp", path.read_text(), re.IGNORECASE), path
