@@ -13,7 +13,7 @@ training:
   unroll: 2
   batch: 1
   anchors: 96
-  steps: 3000
-  learning_rate: 0.0007
-  held_out: 24
-  checkpoint_every: 250
+  steps: 1200
+  learning_rate: 0.001
+  held_out: 12
+  checkpoint_every: 300

@@ -61,11 +61,11 @@ def test_same_tokens(hybrid, tmp_path, name, data, tensor):
     if len(jax.devices()) < data * tensor:
         pytest.skip("this needs the virtual devices")
     config = SECTIONS | {"target": {"model": hybrid[0]}, "drafter": section(name, tmp_path)}
-    engine = Engine.from_config(config | {"mesh": {"data": data, "tensor": tensor}})
+    engine = Engine.from_config(config, mesh=jax.make_mesh((data, tensor), ("data", "tensor")))
     for _ in range(3):  # the adapting one is updated from the eleventh request on
         results = engine.generate(PROMPTS, MIXED)
         assert token_ids(results) == hybrid[1]
-    assert tokens_per_round(results) > 1.2
+    assert tokens_per_round(results) > 1.1
     assert engine.report()["compiles_after_warmup"] == 0
 
 

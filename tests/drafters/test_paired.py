@@ -55,7 +55,7 @@ def test_eagle3(reference, target, pools_of, tmp_path, layout, on):
     parts = reference("speculators.models.eagle3.model_definitions").model_classes[body["model_type"]]
     body = transformers.AutoConfig.for_model(**body, attn_implementation="eager")
     layers = [parts.first_layer_class(body, 0, config.get("norm_before_residual", False))]
-    layers += [parts.decoder_layer_class(body, 1)] * (body.num_hidden_layers - 1)
+    layers += [parts.decoder_layer_class(body, index) for index in range(1, body.num_hidden_layers)]
     for index, layer in enumerate(layers):
         prefix = "midlayer" if layout == "official" else f"layers.{index}"
         layer.load_state_dict({name: weights[f"{prefix}.{name}"] for name in layer.state_dict()})

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 from forest_jax.drafters.paired.config import RANK_CLASSES, PairedShape
 from forest_jax.drafters.paired.models import RANKED, PairedModel, SpecBlock, build_model
 from forest_jax.drafters.unpaged import attend_to_text, builder_on
+from forest_jax.forest.selection import top_k
 from forest_jax.forest.shards import WHOLE
 from forest_jax.models.attention import Attention
 from forest_jax.models.rows import Rows
@@ -143,7 +144,7 @@ def _rank_loss(model: SpecBlock, drafts: Drafts, label: Array, counts: Array) ->
     logits = lax.stop_gradient(drafts.logits)
     rank = (logits > jnp.take_along_axis(logits, jnp.maximum(label, 0)[..., None], axis=4)).sum(4)
     true_class, classes = jnp.searchsorted(jnp.array([1, 4, 10]), rank, side="right"), jnp.arange(RANK_CLASSES)
-    best = lax.top_k(logits.reshape(label.size, -1), RANKED)[0]
+    best = top_k(logits.reshape(label.size, -1), RANKED)[0]
     predicted = model.rank_logits(drafts.normed.reshape(label.size, -1), best).reshape(*label.shape, -1)
 
     def distance(guess: Array, truth: Array) -> Array:
