@@ -10,7 +10,7 @@ from forest_jax.forest.sampling import MAX_LOGPROBS
 from forest_jax.models.backends import MatmulBackend
 from forest_jax.models.model import DType
 from forest_jax.schema import AUTO, Section, refusal
-from pallas_kernels.tree_attention.api import Backend
+from pallas_kernels.tree_attention.api import AttentionBackend, Backend
 from pallas_kernels.tree_scan.api import ScanBackend
 
 _INT32_MAX = 2**31 - 1
@@ -66,17 +66,10 @@ class TargetConfig(Section):
 class ForestConfig(Section):
     """How candidates are chosen."""
 
-    budget: int = Field(default=15, ge=0, le=8192)
+    budget: Annotated[Annotated[int, Field(ge=0, le=8192)] | None, AUTO] = None
     shared: bool = True
     branching: bool = True
     threshold: float = Field(default=0, ge=0, le=1)
-
-    @field_validator("budget", mode="before")
-    @classmethod
-    def _fixed_budget(cls, value: Any) -> Any:
-        if value == "auto":
-            raise ValueError("this version needs a number of nodes")
-        return value
 
 
 class EngineConfig(Section):
@@ -87,7 +80,7 @@ class EngineConfig(Section):
     page_size: int = Field(default=64, ge=1, le=4096)
     pages: _AutoSize = None
     prefill_chunk: Annotated[Annotated[int, Field(ge=1, le=65536)] | None, AUTO] = None
-    attention: Literal["auto", Backend] = "auto"
+    attention: Literal["auto", AttentionBackend] = "auto"
     matmul: Literal["auto", MatmulBackend] = "auto"
     scan: Literal["auto", ScanBackend] = "auto"
     experts: Literal["auto", Backend] = "auto"

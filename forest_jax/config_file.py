@@ -22,7 +22,10 @@ _PRESET_FOLDERS = (Path(__file__).parent / "presets", Path(__file__).parent.pare
 DRAFTER_PATHS = ("model", "table", "scheduler")
 _TEXT_KEYS = ("target.model", *(f"drafter.{key}" for key in DRAFTER_PATHS), "training.backbone", "sampling.stop")
 # What describes the drafter and the load, and so stays when a method is applied.
-_NOT_OF_A_METHOD = {"drafter": ("kind", "model", "dtype", "max_ngram", "successors", "table"), "forest": ("budget",)}
+_NOT_OF_A_METHOD = {
+    "drafter": ("kind", "model", "dtype", "vocabulary", "max_ngram", "successors", "table"),
+    "forest": ("budget",),
+}
 
 
 class _Loader(yaml.SafeLoader):
@@ -60,7 +63,15 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
     for key, value in changes:
         if key not in ("drafter", "forest"):
             _set(settings, key, value)
+    _add_automatic_parts(settings)
     return parse(Config, settings)
+
+
+def _add_automatic_parts(settings: dict[str, Any]) -> None:
+    drafter, forest = settings.get("drafter"), settings.get("forest", {})
+    is_automatic = isinstance(forest, dict) and forest.get("budget") in (None, "auto")
+    if is_automatic and isinstance(drafter, dict) and (kind := KINDS.get(str(drafter.get("kind")))):
+        settings["drafter"] = kind.automatic_parts(drafter) | drafter
 
 
 def _set(settings: dict[str, Any], key: str, value: Any) -> None:

@@ -20,6 +20,7 @@ from forest_jax.forest.acceptance import Accepted, accept
 from forest_jax.forest.batch import Batch, Slots
 from forest_jax.forest.growth import Pool, grow
 from forest_jax.forest.packing import Forest, candidate_paths, pack, pack_known
+from forest_jax.forest.pricing import Census, grow_at_a_price
 from forest_jax.forest.rejection import choose_by_rejection
 from forest_jax.forest.sampling import Logprobs, choose, logprobs
 from forest_jax.models.cache import Cache, Layout, Pending
@@ -60,11 +61,13 @@ class Shape(NamedTuple):
 
 
 class Emitted(NamedTuple):
-    """What the host reads after a round: the first `counts[r]` tokens of request r."""
+    """What the host reads after a round: the first `counts[r]` tokens of request r, which had `nodes[r]` candidates."""
 
     counts: Int[Array, "requests"]
     tokens: Int[Array, "requests max_depth+1"]
+    nodes: Int[Array, "requests"]
     logprobs: Logprobs
+    census: Census | None = None
 
 
 def _call(name: str, stage: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -73,11 +76,15 @@ def _call(name: str, stage: Callable[..., Any], *args: Any, **kwargs: Any) -> An
 
 def run_round(models: Models, state: State, batch: Batch, shape: Shape, call: Call = _call) -> tuple[State, Emitted]:
     """Advance every request: by a chunk of its prompt, by one token, or by an accepted path and one token more."""
+    census = None
     if shape.budget:
         pool, drafter_state, anchors = call("draft", draft, models.drafter, state.drafter, batch)
         state = state._replace(drafter=drafter_state)
         rules = {"shared": shape.shared, "branching": shape.branching, "threshold": shape.threshold}
-        chosen = call("grow", grow, pool, shape.budget, batch.room, **rules)
+        if batch.terms is None:
+            chosen = call("grow", grow, pool, shape.budget, batch.room, **rules)
+        else:
+            chosen, census = call("grow", grow_at_a_price, pool, shape.budget, batch.room, batch.terms.floor, **rules)
         forest = call("pack", pack, pool, chosen, *anchors, shape.rows)
     else:
         forest = call("pack", pack_known, batch.text, batch.cached, batch.length, shape.rows)
@@ -85,7 +92,8 @@ def run_round(models: Models, state: State, batch: Batch, shape: Shape, call: Ca
         "verify", verify, models.target, state.cache, batch, forest, models.vocab_size, models.taps
     )
     accepted, emitted = call("accept", sample_and_accept, batch, forest, verified)
-    return call("commit", commit, models.drafter, state, batch, forest, verified, pending, accepted), emitted
+    state = call("commit", commit, models.drafter, state, batch, forest, verified, pending, accepted)
+    return state, emitted._replace(census=census)
 
 
 @functools.partial(jax.jit, donate_argnames="state")
@@ -124,7 +132,8 @@ def sample_and_accept(batch: Batch, forest: Forest, verified: Verified) -> tuple
     on_path = accepted.rows if forest.max_depth else jnp.arange(scored.shape[0])[:, None]
     reported = jax.tree.map(lambda values: values[on_path], logprobs(logits, sampled, batch.sampling, shards))
     accepted = replace(accepted, count=jnp.minimum(accepted.count, batch.room + 1))
-    return accepted, Emitted(accepted.count, accepted.tokens, reported)
+    nodes = jnp.where(forest.anchor < 0, 0, forest.offsets[1:] - forest.anchor - 1)
+    return accepted, Emitted(accepted.count, accepted.tokens, nodes, reported)
 
 
 @functools.partial(jax.jit, donate_argnames="state")

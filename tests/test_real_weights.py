@@ -11,6 +11,7 @@ import pytest
 from forest_jax import Engine, SamplingParams, load_model
 from forest_jax.cli import bench
 from forest_jax.cli.prompts import read_prompts
+from forest_jax.config_file import load_config
 from tests.drafters.test_lm import BlindDrafter
 from tests.tiny import token_ids, tokens_per_round
 
@@ -20,6 +21,16 @@ ROOT = Path(__file__).parents[1]
 SMALL, MEDIUM = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
 PROMPTS = [entry.prompt for entry in read_prompts(bench._OWN_PROMPTS)[:7]] + ["What is the capital of France?"]
 GREEDY, SAMPLED = SamplingParams(max_tokens=32), SamplingParams(max_tokens=20, temperature=1)
+QUESTIONS = [
+    "Tom has 3 boxes of 12 pencils. He gives 10 pencils to his sister. How many pencils does he have left?",
+    "A shirt costs $15 and a hat costs $8. How much do 2 shirts and 3 hats cost?",
+    "A baker makes 48 rolls and sells half of them. How many rolls are left?",
+]
+SETTINGS = [SamplingParams(max_tokens=48)] * 2 + [
+    SamplingParams(max_tokens=32, temperature=0.8, top_p=0.9, repetition_penalty=1.1, seed=3)
+]
+# Tokens a round on the greedy questions, about 7% below what was measured.
+FLOORS = dict.fromkeys(["chain", "dartree", "ddtree", "pctree", "request-forest", "treeflash", "treespark"], 9)
 load = functools.cache(load_model)
 
 
@@ -80,12 +91,28 @@ def test_bfloat16_logits_do_not_depend_on_the_tree():
 
 
 def test_shared_noise_beats_blind_drafting():
-    config = {"engine": {"max_context": 256, "prefill_chunk": 96}}
+    config = {"forest": {"budget": 15}, "engine": {"max_context": 256, "prefill_chunk": 96}}
     seeing = Engine(load(MEDIUM), config | {"drafter": {"kind": "lm"}}, drafter=load(SMALL, "bfloat16"))
     drafter = seeing._loop.runner.models.drafter.tree
     blind = Engine(load(MEDIUM), config, drafter=BlindDrafter(drafter.decoder, drafter.beam, drafter.vocab_size))
     with_noise, without = (engine.generate(PROMPTS, SAMPLED) for engine in (seeing, blind))
     assert tokens_per_round(with_noise) > max(2.5, 1.1 * tokens_per_round(without))
+
+
+@pytest.fixture(scope="module")
+def plain_answers():
+    return token_ids(make_engine("none", 1, 0).generate(QUESTIONS, SETTINGS))
+
+
+@pytest.mark.parametrize("method", sorted(path.stem for path in ROOT.glob("configs/methods/*.yaml")))
+def test_every_method_is_lossless_and_its_shipped_drafter_is_accepted(plain_answers, method):
+    config = load_config(method, ["engine={max_context: 256, prefill_chunk: 96}"])
+    engine = Engine(load(SMALL, "float32"), config.model_copy(update={"target": None}))
+    *greedy, sampled = engine.generate(QUESTIONS, SETTINGS)
+    assert token_ids(greedy) == plain_answers[:-1]
+    assert (sampled.token_ids == plain_answers[-1]) == (method != "treespark")
+    assert tokens_per_round(greedy) > FLOORS[method]
+    assert tokens_per_round([sampled]) > 1.2
 
 
 @pytest.mark.parametrize(

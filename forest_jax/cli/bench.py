@@ -1,6 +1,7 @@
 """Time plain decoding, chains, trees and forests side by side."""
 
 import argparse
+import functools
 import itertools
 import json
 import statistics
@@ -10,7 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
+from forest_jax.benchmark.peers import Peer, ServerPeer, TransformersPeer
 from forest_jax.cli.bench_display import plot, print_tables
 from forest_jax.cli.outputs import check_writable, write_text
 from forest_jax.cli.prompts import Entry, read_prompts
@@ -20,6 +23,7 @@ from forest_jax.config_file import load_config
 from forest_jax.drafters.kinds import NoDrafter, Weights
 from forest_jax.engine import setup
 from forest_jax.engine.engine import Engine
+from forest_jax.engine.intake import Prompt
 from forest_jax.engine.mesh import pick_mesh
 from forest_jax.engine.trial import Trial, loops, release, run_trial, stage_milliseconds
 from forest_jax.errors import InputError
@@ -45,6 +49,20 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _rate(text: str) -> float:
+    if not 1e-3 <= float(text) <= 1e6:
+        raise argparse.ArgumentTypeError(f"{text!r} is not from 0.001 to 1,000,000 requests a second")
+    return float(text)
+
+
+def _peer(text: str) -> str:
+    if text != "transformers" and not text.startswith(("http://", "https://")):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is neither 'transformers' nor a URL such as http://127.0.0.1:8080/v1"
+        )
+    return text
+
+
 def _arm(text: str) -> str:
     if text not in _ARMS:
         raise argparse.ArgumentTypeError(f"unknown arm {text!r}; choose from {', '.join(_ARMS)}")
@@ -61,6 +79,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--prompts", action="append", type=Path, metavar="FILE", help="may be repeated; default: 16 built-in prompts")
     add("--arms", type=_list_of(_arm), metavar="A,B", help=f"default: {','.join(_ARMS)}; with --with, plain")
     add("--with", dest="others", type=_list_of(str), default=[], metavar="A,B", help="other configs, each as an arm")
+    add("--budgets", type=_list_of(_positive), default=[], metavar="N,M", help="an arm for each of these fixed budgets")
+    add("--peer", type=_peer, action="append", default=[], metavar="URL", help="an OpenAI server, or 'transformers'")
+    add("--rate", type=_rate, metavar="R", help="Poisson arrivals, R a second; default: whenever there is room")
     add("--concurrency", type=_list_of(_positive), metavar="N,M", help="default: the config's engine.max_concurrency")
     add("--nodes-per-request", type=_positive, metavar="N", help="set forest.budget to N times the concurrency")
     add("--repeats", type=_positive, default=3, metavar="N", help="timed runs of each arm; default: 3")
@@ -76,8 +97,13 @@ def run(arguments: argparse.Namespace) -> int:
     picture = arguments.plot or arguments.output.parent / f"{arguments.output.stem}.png"
     others = {name: load_config(name, arguments.overrides) for name in arguments.others}
     arms = _arms(config, arguments.arms or (["plain"] if others else list(_ARMS)), others)
+    if arguments.budgets and (arguments.nodes_per_request or isinstance(config.drafter, NoDrafter)):
+        raise InputError("--budgets needs a drafter, and cannot go with --nodes-per-request")
+    arms |= {f"budget {budget}": _with_forest(config, budget=budget) for budget in arguments.budgets}
     _check(files, max(concurrencies), picture)
     check_writable({"--output": arguments.output, "--plot": picture}, [*map(Path, [arguments.config, *others]), *files])
+
+    peers: list[Peer] = [ServerPeer(name, config) for name in arguments.peer if name != "transformers"]
 
     rows: list[dict[str, Any]] = []
     names_differ = len({path.name for path in files}) == len(files)
@@ -87,7 +113,11 @@ def run(arguments: argparse.Namespace) -> int:
         loader = setup.make_loader(config.engine, mesh, progress)
         drafters = {arm.drafter.source: arm.drafter for arm in arms.values()}
         weights = {source: drafter.load(target, loader) for source, drafter in drafters.items()}
+        peers += [TransformersPeer(name, config, target) for name in {*arguments.peer} & {"transformers"}]
         for concurrency in concurrencies:
+            warm_up = _warm_up_prompts(target, concurrency)
+            for peer in peers:
+                peer.run(warm_up, [_WARM_UP] * concurrency, concurrency, None)
             total = (arguments.nodes_per_request or 0) * concurrency
             engines = {
                 name: _engine(
@@ -97,8 +127,10 @@ def run(arguments: argparse.Namespace) -> int:
             }
             for path, entries in files.items():
                 load = {"prompts": path.name if names_differ else str(path), "concurrency": concurrency}
-                for row in _measure(engines, entries, concurrency, arguments.repeats, progress):
-                    rows.append(load | {"budget": total or arms[row["arm"]].forest.budget} | row)
+                arrivals = arguments.rate and _poisson(arguments.rate, len(entries))
+                for row in _measure(engines, peers, entries, concurrency, arrivals, arguments.repeats, progress):
+                    budget = (total or arms[row["arm"]].forest.budget) if row["arm"] in arms else 0
+                    rows.append(load | {"rate": arguments.rate, "budget": "auto" if budget is None else budget} | row)
                 first = next(iter(engines.values())).report()
                 report = {"version": 1, "jax": jax.__version__, "config": config.model_dump(mode="json")}
                 report |= {key: first[key] for key in ("device", "mesh", "dtype", "backends")}
@@ -115,11 +147,9 @@ def _arms(config: Config, names: list[str], others: dict[str, Config]) -> dict[s
     if isinstance(config.drafter, NoDrafter) and names != ["plain"]:
         raise InputError("the config has no drafter, so only --arms plain can run")
     arms = {
-        name: config.model_copy(
-            update={"drafter": NoDrafter()}
-            if name == "plain"
-            else {"forest": config.forest.model_copy(update=_SPECULATIVE[name])}
-        )
+        name: config.model_copy(update={"drafter": NoDrafter()})
+        if name == "plain"
+        else _with_forest(config, **_SPECULATIVE[name])
         for name in names
     }
     for name, other in others.items():
@@ -131,6 +161,19 @@ def _arms(config: Config, names: list[str], others: dict[str, Config]) -> dict[s
     return arms
 
 
+def _with_forest(config: Config, **changes: Any) -> Config:
+    return config.model_copy(update={"forest": config.forest.model_copy(update=changes)})
+
+
+def _poisson(rate: float, count: int) -> list[float]:
+    """The same for every arm and repeat."""
+    return np.random.default_rng(0).exponential(1 / rate, count).cumsum().tolist()
+
+
+def _warm_up_prompts(target: Model, count: int) -> list[Prompt]:
+    return [_WARM_UP_PROMPT.format(number=i) if target.info.tokenizer else [0] for i in range(count)]
+
+
 def _check(files: dict[Path, list[Entry]], concurrency: int, picture: Path) -> None:
     for path, entries in files.items():
         if len(entries) < concurrency:
@@ -140,7 +183,7 @@ def _check(files: dict[Path, list[Entry]], concurrency: int, picture: Path) -> N
 
 
 def _engine(
-    config: Config, concurrency: int, budget: int, target: Model, drafter: Weights | None, progress: Progress
+    config: Config, concurrency: int, budget: int | None, target: Model, drafter: Weights | None, progress: Progress
 ) -> Engine:
     """An engine that has compiled, has run on other prompts than the benchmark's, and holds no state."""
     sizes = {
@@ -149,43 +192,67 @@ def _engine(
     }
     settings = config.model_copy(update=sizes | {"target": None})
     engine = Engine(target, settings, drafter=drafter, progress=progress)
-    has_text = target.info.tokenizer is not None
-    engine.generate([_WARM_UP_PROMPT.format(number=i) if has_text else [0] for i in range(concurrency)], _WARM_UP)
+    engine.generate(_warm_up_prompts(target, concurrency), _WARM_UP)
     release(engine)
     return engine
 
 
 def _measure(
-    engines: dict[str, Engine], entries: list[Entry], concurrency: int, repeats: int, progress: Progress
+    engines: dict[str, Engine],
+    peers: list[Peer],
+    entries: list[Entry],
+    concurrency: int,
+    arrivals: list[float] | None,
+    repeats: int,
+    progress: Progress,
 ) -> Iterator[dict[str, Any]]:
     """Arms take turns, in an order that rotates, so that a change in the machine's speed meets all alike."""
     prompts, params = [entry.prompt for entry in entries], [entry.params for entry in entries]
-    arms, trials = list(engines), {arm: list[Trial]() for arm in engines}
+    runs = {arm: functools.partial(run_trial, engine, prompts, params, arrivals) for arm, engine in engines.items()}
+    runs |= {peer.name: functools.partial(peer.run, prompts, params, concurrency, arrivals) for peer in peers}
+    arms, trials = list(runs), {arm: list[Trial]() for arm in runs}
     turns = list(itertools.product(range(repeats), range(len(arms))))
     task = f"Timing at concurrency {concurrency}"
     for done, (repeat, turn) in enumerate(turns):
         progress(task, done, len(turns))
         arm = arms[(repeat + turn) % len(arms)]
-        trials[arm].append(run_trial(engines[arm], prompts, params))
+        trials[arm].append(runs[arm]())
     progress(task, len(turns), len(turns))
 
     speeds = {arm: [trial.tokens / trial.seconds for trial in trials[arm]] for arm in arms}
     sample = max(concurrency, 2)
-    for arm, engine in engines.items():
-        first = trials[arm][0]
-        sound = first._replace(results=[result for result in first.results if not loops(result.token_ids)])
+    for arm in arms:
+        first, spans = trials[arm][0], [span for trial in trials[arm] for span in trial.spans]
         row: dict[str, Any] = {
             "arm": arm,
             "tokens_per_second": statistics.median(speeds[arm]),
             "runs": speeds[arm],
-            "tokens_per_round": first.tokens_per_round,
-            "looping_answers": len(first.results) - len(sound.results),
-            "tokens_per_round_without_loops": sound.tokens_per_round if sound.results else None,
-            "stage_milliseconds": stage_milliseconds(engine, prompts[:sample], params[:sample]),
-            "compiles_after_warmup": engine.report()["compiles_after_warmup"],
+            "first_token_milliseconds": _spread([span.first - span.arrival for span in spans]),
+            "per_token_milliseconds": _spread([(s.end - s.first) / (s.tokens - 1) for s in spans if s.tokens > 1]),
         }
+        if engine := engines.get(arm):
+            sound = first._replace(results=[result for result in first.results if not loops(result.token_ids)])
+            row |= {
+                "tokens_per_round": first.tokens_per_round,
+                "looping_answers": len(first.results) - len(sound.results),
+                "tokens_per_round_without_loops": sound.tokens_per_round if sound.results else None,
+                "stage_milliseconds": stage_milliseconds(engine, prompts[:sample], params[:sample]),
+                "compiles_after_warmup": engine.report()["compiles_after_warmup"],
+            }
         if "plain" in arms:
-            pairs = zip(first.results, trials["plain"][0].results, strict=True)
-            row["same_as_plain"] = statistics.mean(float(ours.token_ids == plain.token_ids) for ours, plain in pairs)
+            plain = trials["plain"][0]
+            same = [
+                ours.token_ids == theirs.token_ids for ours, theirs in zip(first.results, plain.results, strict=False)
+            ]
+            same = same or [ours.text == theirs.text for ours, theirs in zip(first.spans, plain.spans, strict=True)]
+            row["same_as_plain"] = statistics.mean(map(float, same))
             row["ratio_to_plain"] = statistics.median(a / b for a, b in zip(speeds[arm], speeds["plain"], strict=True))
         yield row
+
+
+def _spread(seconds: list[float]) -> dict[str, float] | None:
+    return (
+        dict(zip(("median", "p99"), (1e3 * np.percentile(seconds, [50, 99])).tolist(), strict=True))
+        if seconds
+        else None
+    )

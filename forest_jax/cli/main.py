@@ -7,11 +7,11 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from forest_jax.cli import bench, decode, plan, train
+from forest_jax.cli import bench, bench_kernels, decode, plan, train
 from forest_jax.cli.terminal import LogHandler, say
 from forest_jax.errors import InputError, first_line, nearest
 
-_COMMANDS = {"decode": decode, "bench": bench, "plan": plan, "train": train}
+_COMMANDS = {"decode": decode, "bench": bench, "bench kernels": bench_kernels, "plan": plan, "train": train}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -21,8 +21,9 @@ class _Parser(argparse.ArgumentParser):
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """0 on success, 2 for a wrong config or input, 1 for any other failure."""
-    logger, handler = logging.getLogger("forest_jax"), LogHandler()
-    logger.addHandler(handler)
+    loggers, handler = [logging.getLogger(name) for name in ("forest_jax", "pallas_kernels")], LogHandler()
+    for logger in loggers:
+        logger.addHandler(handler)
     try:
         return _run(list(sys.argv[1:] if arguments is None else arguments))
     except InputError as error:
@@ -40,20 +41,24 @@ def main(arguments: Sequence[str] | None = None) -> int:
         say(f"error: {type(error).__name__}: {first_line(error)} (FOREST_JAX_DEBUG=1 shows the traceback)")
         return 1
     finally:
-        logger.removeHandler(handler)
+        for logger in loggers:
+            logger.removeHandler(handler)
 
 
 def _run(arguments: list[str]) -> int:
     name = arguments.pop(0) if arguments else "--help"
     if name in ("-h", "--help"):
         print("usage: forest-jax COMMAND [--help] ...\n")
-        print("\n".join(f"  {name:8}{command.__doc__}" for name, command in _COMMANDS.items()))
+        print("\n".join(f"  {name:15}{command.__doc__}" for name, command in _COMMANDS.items()))
         return 0
+    if arguments and f"{name} {arguments[0]}" in _COMMANDS:
+        name = f"{name} {arguments.pop(0)}"
     if name not in _COMMANDS:
         raise InputError(f"unknown command {name!r}; {nearest(name, _COMMANDS)}")
     command = _COMMANDS[name]
     parser = _Parser(prog=f"forest-jax {name}", description=command.__doc__, allow_abbrev=False)
-    parser.add_argument("--config", required=True, metavar="FILE", help="a YAML file, or the name of a preset")
-    parser.add_argument("overrides", nargs="*", metavar="key.path=value", help="changes to the config")
+    if command is not bench_kernels:
+        parser.add_argument("--config", required=True, metavar="FILE", help="a YAML file, or the name of a preset")
+        parser.add_argument("overrides", nargs="*", metavar="key.path=value", help="changes to the config")
     command.add_arguments(parser)
     return command.run(parser.parse_intermixed_args(arguments))

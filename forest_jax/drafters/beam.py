@@ -32,6 +32,7 @@ class Beam:
         depth_penalty: taken from the log priority at each level.
         draws: whether children are drawn without replacement, for recursive rejection.
         prune: pairs of a depth and a threshold. A search ends at that depth if its best node is less likely.
+        takes_terms: whether an automatic budget replaces `stop_below`.
     """
 
     depth: int
@@ -43,6 +44,12 @@ class Beam:
     depth_penalty: float = 0.0
     draws: bool = False
     prune: tuple[tuple[int, float], ...] = ()
+    takes_terms: bool = False
+
+    def is_worth_more(self, batch: Batch, frontier: Float[Array, "requests width"]) -> Bool[Array, "requests"]:
+        """Whether a search may go on below nodes with these log priorities."""
+        least = batch.terms.stop_below if self.takes_terms and batch.terms is not None else self.stop_below
+        return jnp.exp(frontier).sum(1) >= least
 
     def is_confident(self, depth: Array | int, best: Float[Array, "requests"]) -> Bool[Array, "requests"]:
         """Whether a search may go on below a depth, given the best log priority there."""
@@ -96,7 +103,7 @@ def search(
 
     def descend(frontier: Frontier, edges: Edges, offset: Array | int) -> tuple[Pool, Frontier]:
         level, reach = _level(beam, batch, frontier, edges)
-        below = _next_frontier(beam, room, frontier, level, reach, offset)
+        below = _next_frontier(beam, batch, frontier, level, reach, offset)
         if not beam.survivors_only:
             return level, below
         places = jnp.broadcast_to(offset + jnp.arange(beam.width, dtype=jnp.int32), below.token.shape)
@@ -170,7 +177,7 @@ def _survivors(level: Pool, width: int) -> Pool:
 
 def _next_frontier(
     beam: Beam,
-    room: Int[Array, "requests"],
+    batch: Batch,
     above: Frontier,
     level: Pool,
     reach: Float[Array, "requests nodes"],
@@ -178,7 +185,7 @@ def _next_frontier(
 ) -> Frontier:
     depth, count = above.depth + 1, level.token.shape[1]
     best, index = top_k(level.priority, beam.width)
-    goes_on = (depth < jnp.minimum(room, beam.depth)) & (jnp.exp(best).sum(1) >= beam.stop_below)
+    goes_on = (depth < jnp.minimum(batch.room, beam.depth)) & beam.is_worth_more(batch, best)
     goes_on &= beam.is_confident(depth, best[:, 0])
     # In the pool's order, the descendants of any earlier node are neighbours.
     index = jnp.sort(jnp.where(goes_on[:, None] & (best > -jnp.inf), index, count), axis=1)

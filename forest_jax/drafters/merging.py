@@ -11,7 +11,7 @@ _BASE = 0x9E3779B1
 
 
 def join(first: Pool, second: Pool) -> Pool:
-    """Both pools' candidates under one anchor. Only the first's estimates are kept."""
+    """Both pools' candidates under one anchor. Only the first's estimates and levels count."""
     size, unknown = first.token.shape[1], jnp.full(second.token.shape, jnp.nan)
     return Pool(
         token=jnp.concatenate([first.token, second.token], axis=1),
@@ -19,6 +19,7 @@ def join(first: Pool, second: Pool) -> Pool:
         priority=jnp.concatenate([first.priority, second.priority], axis=1),
         max_depth=max(first.max_depth, second.max_depth),
         estimate=None if first.estimate is None else jnp.concatenate([first.estimate, unknown], axis=1),
+        levels=jnp.where(first.priority > -jnp.inf, first.depth, 0).max(1),
     )
 
 

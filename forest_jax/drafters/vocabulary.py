@@ -52,6 +52,10 @@ class Vocabulary(nnx.Module):
         """The target's token for a column of the logits."""
         return column if self.offsets is None else column + self.offsets.get_value()[column]
 
+    def columns_needed(self, shards: Shards, tokens: int) -> int | None:
+        """The first columns, if those are all that the target's first `tokens` take."""
+        return tokens if self.offsets is None and shards.count == 1 else None
+
     def mask(self, logits: Float[Array, "rows columns"], shards: Shards, tokens: int) -> Float[Array, "rows columns"]:
         """Leave out the padding of the columns, and all but the target's first `tokens`."""
         column = shards.columns(logits)

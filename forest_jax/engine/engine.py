@@ -1,5 +1,6 @@
 """The library's entry point."""
 
+import itertools
 import os
 import time
 from collections import deque
@@ -15,15 +16,20 @@ from forest_jax.drafters.kinds import Weights
 from forest_jax.drafters.protocol import Drafter, find_part
 from forest_jax.drafters.successors import SuccessorTable
 from forest_jax.engine import setup, sizing
+from forest_jax.engine.budget import AutoBudget, FixedBudget
 from forest_jax.engine.compilation import CompileCounter, prepare_cache
+from forest_jax.engine.costs import Costs
 from forest_jax.engine.devices import spare_memory
 from forest_jax.engine.intake import Intake, Prompt
 from forest_jax.engine.learning import Learning
 from forest_jax.engine.loop import Loop
 from forest_jax.engine.mesh import pick_mesh
-from forest_jax.engine.request import Result, Update
+from forest_jax.engine.request import Request, Result, Update
 from forest_jax.engine.runner import MeshRunner, Runner
+from forest_jax.engine.scheduler import Scheduler
+from forest_jax.engine.survey import costs_file, survey
 from forest_jax.errors import InputError
+from forest_jax.forest.shards import DATA
 from forest_jax.models import hosts
 from forest_jax.models.model import Model, Progress, no_progress
 from forest_jax.models.sharding import check_divides
@@ -73,8 +79,18 @@ class Engine:
         self._intake = Intake(model.info, config, capacity.max_context)
         runner = (Runner if mesh.size == 1 else MeshRunner)(models, capacity, mesh)
         learner = config.drafter.learner(model, models.drafter.tree)
-        self._loop = Loop(runner, buckets, config.engine.max_concurrency, learner and Learning(learner, runner))
+        drafting = models.drafter.tree if buckets.decode[-1].budget else None
+        budget = FixedBudget(buckets, drafting.max_depth if drafting else 0)
+        if drafting and config.forest.budget is None:
+            kept = (
+                costs_file(runner, buckets, search, model.decoder.backends) if config.engine.compilation_cache else None
+            )
+            budget = AutoBudget(buckets, budget.max_depth, Costs([shape[:2] for shape in buckets.decode], kept), mesh)
+        scheduler = Scheduler(capacity, mesh.shape[DATA], config.engine.max_concurrency)
+        self._loop = Loop(runner, scheduler, budget, Learning(learner, runner) if learner else None)
         self._loop.warm_up(progress)
+        if isinstance(budget, AutoBudget):
+            survey(runner, budget, progress)
         self._setting = {
             "device": mesh.local_devices[0].device_kind,
             "mesh": dict(mesh.shape),
@@ -84,7 +100,8 @@ class Engine:
         }
         self._compiles = CompileCounter()
         self._tokens = self._rounds = 0
-        self._seconds = 0.0
+        self._submitted: dict[int, Request] = {}
+        self._numbers, self._outbox = itertools.count(), deque[Update]()
         self._startup_seconds = time.perf_counter() - start
 
     @classmethod
@@ -134,33 +151,59 @@ class Engine:
             raise InputError(f"params must be one SamplingParams, or one for each of the {len(prompts)} prompts")
         outbox: deque[Update] = deque()
         requests = [self._intake.request(i, prompt, each[i], outbox) for i, prompt in enumerate(prompts)]
-        if (mesh := self._loop.runner.mesh).is_multi_process:
-            asked = [(r.tokens, r.params, r.seed, r.limit, sorted(r.stop_ids)) for r in requests]
-            hosts.require_same(mesh, "prompts or sampling settings", asked)
-        self._loop.scheduler.waiting.extend(request for request in requests if not request.finished)
+        self._enqueue(requests)
         unfinished = len(requests)
         try:
             while unfinished:
                 while not outbox:
                     self._step()
-                update = outbox.popleft()
-                if update.result:
-                    unfinished -= 1
-                    self._tokens += len(update.result.token_ids)
-                    self._rounds += update.result.rounds
+                update = self._counted(outbox.popleft())
+                unfinished -= update.result is not None
                 yield update
         finally:
             for request in requests:
                 self._loop.scheduler.remove(request)
 
+    def submit(self, prompt: Prompt, params: SamplingParams | None = None) -> int:
+        """Queue one request for `step`, and return its number, which counts from 0 and is its updates' `index`."""
+        if not (params is None or isinstance(params, SamplingParams)):
+            raise InputError(f"params must be a SamplingParams, not {type(params).__name__}")
+        request = self._intake.request(next(self._numbers), prompt, params, self._outbox)
+        self._enqueue([request])
+        self._submitted[request.index] = request
+        return request.index
+
+    def step(self) -> list[Update]:
+        """Run one round, and return what it added to submitted requests: nothing, if it only read part of a prompt."""
+        if self._submitted and not self._outbox:
+            self._step()
+        updates = [self._counted(update) for update in self._outbox if update.index in self._submitted]
+        self._outbox.clear()
+        for update in updates:
+            if update.result:
+                del self._submitted[update.index]
+        return updates
+
+    def abort(self, index: int) -> None:
+        """Drop a submitted request and free what it holds. It gets no more updates. One that has ended is ignored."""
+        if request := self._submitted.pop(index, None):
+            self._loop.scheduler.remove(request)
+
+    @property
+    def unfinished(self) -> int:
+        """Submitted requests whose result `step` has yet to return."""
+        return len(self._submitted)
+
     def report(self) -> dict[str, Any]:
         """Figures for all finished requests, as `decode --report` writes them."""
+        loop = self._loop
         return {
             "version": 1,
             "generated_tokens": self._tokens,
-            "generate_seconds": self._seconds,
-            "tokens_per_second": self._tokens / self._seconds if self._seconds else 0.0,
+            "generate_seconds": loop.seconds,
+            "tokens_per_second": self._tokens / loop.seconds if loop.seconds else 0.0,
             "tokens_per_round": self._tokens / self._rounds if self._rounds else 0.0,
+            "nodes_per_draft": loop.nodes / loop.drafts if loop.drafts else 0.0,
             "startup_seconds": self._startup_seconds,
             "compiles_after_warmup": self._compiles.count,
             "preemptions": self._loop.scheduler.preemptions,
@@ -177,12 +220,23 @@ class Engine:
             raise InputError("this drafter has no table of successors to save")
         replace_file(Path(path), table.to_bytes())
 
+    def _enqueue(self, requests: list[Request]) -> None:
+        if (mesh := self._loop.runner.mesh).is_multi_process:
+            asked = [(r.tokens, r.params, r.seed, r.limit, sorted(r.stop_ids)) for r in requests]
+            jax.block_until_ready(self._loop.runner.state)  # hosts match their collectives by order alone
+            hosts.require_same(mesh, "prompts or sampling settings", asked)
+        self._loop.scheduler.waiting.extend(request for request in requests if not request.finished)
+
+    def _counted(self, update: Update) -> Update:
+        if update.result:
+            self._tokens += len(update.result.token_ids)
+            self._rounds += update.result.rounds
+        return update
+
     def _step(self) -> None:
-        start = time.perf_counter()
         try:
             with self._compiles.counting():
                 self._loop.step()
         except BaseException:
             self._loop.reset()  # an interrupted round may have donated the state and got none back
             raise
-        self._seconds += time.perf_counter() - start

@@ -51,6 +51,7 @@ class Intake:
         )
         if problem:
             request.finish("error", problem)
+            request.publish()
         return request
 
     def _stop_ids(self, params: SamplingParams) -> frozenset[int]:

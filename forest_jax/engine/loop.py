@@ -1,58 +1,82 @@
 """The host loop: schedule, run, hand out tokens."""
 
 import logging
-from collections import Counter, deque
+import time
+from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from forest_jax.config import SamplingParams
-from forest_jax.engine.buckets import Buckets
+from forest_jax.engine.budget import AutoBudget, Choice, FixedBudget, Load, Outcome
 from forest_jax.engine.learning import Learning
 from forest_jax.engine.request import Request, TokenLogprob
 from forest_jax.engine.runner import Runner
 from forest_jax.engine.scheduler import Scheduler, Work
-from forest_jax.engine.text_stream import TextStream
 from forest_jax.forest.sampling import Logprobs
-from forest_jax.forest.shards import DATA
 from forest_jax.models.model import Progress
-from forest_jax.round import Shape
+from forest_jax.round import Emitted
 
 logger = logging.getLogger(__name__)
 
-_DRAFTS_TO_JUDGE = 100
+_DRAFTS_TO_JUDGE, _PROBES_TO_JUDGE = 100, 30  # an automatic budget soon stops drafting
 _LOW_ACCEPTANCE = (
     "the target accepted %d tokens from %d drafts, so drafting only costs time. The drafter may be for other weights,"
     " or for another chat mode (chat.template, or enable_thinking in chat.variables), or the temperature is too high"
 )
 
 
-class Loop:
-    """Drives one runner with one scheduler."""
+class _Flight(NamedTuple):
+    """A round that the device is running. A prefill has no load."""
 
-    def __init__(self, runner: Runner, buckets: Buckets, max_concurrency: int, learning: Learning | None) -> None:
-        self.runner, self.buckets, self._learning = runner, buckets, learning
-        self.scheduler = Scheduler(runner.capacity, runner.mesh.shape[DATA], max_concurrency)
-        drafter = runner.models.drafter.tree if buckets.decode[-1].budget else None
-        self._depth, self._max_lag = (0, None) if drafter is None else (drafter.max_depth, drafter.max_lag)
+    work: Sequence[Work]
+    choice: Choice
+    load: Load | None
+    emitted: Emitted
+    start: float
+
+
+class Loop:
+    """Drives one runner with one scheduler.
+
+    Attributes:
+        runs_ahead: whether a step starts the next round before it ends. The device is then busy while the host makes
+            text, learns from the last round, and returns to its caller.
+        seconds: that rounds have taken.
+        drafts: requests that have been drafted for, once for each round.
+        nodes: candidates that were verified.
+        accepted: how many drafts were accepted to each depth and no further.
+    """
+
+    def __init__(self, runner: Runner, scheduler: Scheduler, budget: FixedBudget, learning: Learning | None) -> None:
+        self.runner, self.scheduler, self.budget, self._learning = runner, scheduler, budget, learning
+        self.buckets, self.runs_ahead = budget.buckets, learning is None  # a result must not wait for an update
+        drafter = runner.models.drafter.tree
+        self._max_lag = drafter.max_lag if drafter is not None and budget.max_depth else None
+        self._flight: _Flight | None = None
         self._owes_draft = False
-        self._drafts = self._accepted = 0
+        self.seconds = self._left_at = self._last_round = 0.0
+        self.drafts, self.nodes, self.accepted = 0, 0, Counter[int]()
 
     def step(self) -> None:
-        """One round. Unread prompts go first."""
-        if self._learning:
-            self._learning.before_round()
-        self.scheduler.make_room()
-        # Nobody drafts during a prefill, so a steady flow of arrivals must not keep one going for ever.
-        if not (self._owes_draft and self.scheduler.running):
-            for request in self.scheduler.admit():
-                self.runner.start(request)
-        if work := self.scheduler.prefill(self.buckets.prefill[-1].rows):
-            self.run(work, self.buckets.for_prefill(_busiest_shard(work)))
-            self._owes_draft = self._depth > 0
-        else:
-            self.catch_up()
-            work = self.scheduler.decode(self._depth)
-            self.run(work, self.buckets.for_decode(max(len(shard.running) for shard in self.scheduler.shards)))
-            self._owes_draft = False
+        """Finish one round, and give its requests their updates."""
+        start = time.perf_counter()
+        away, flight = start - self._left_at if self._flight else 0, self._flight or self._launch()
+        self._flight = None
+        was_idle = flight.emitted.counts.is_ready() and away > 0.1 * self._last_round  # type: ignore[attr-defined]
+        emitted = self.runner.fetch(flight.emitted, flight.work)
+        elapsed = time.perf_counter() - flight.start
+        self.seconds += min(away, self._last_round) if was_idle else away
+        self._last_round = self._last_round if was_idle else elapsed
+        advanced = self._advance(flight, emitted)
+        try:
+            if self.runs_ahead and (self.scheduler.running or self.scheduler.waiting):
+                self._flight = self._launch()
+        finally:
+            for request in advanced:
+                request.publish()
+        if flight.load is not None:
+            self.budget.note(Outcome(flight.choice, flight.load, flight.work, emitted, None if was_idle else elapsed))
+        self._left_at = time.perf_counter()
+        self.seconds += self._left_at - start
 
     def catch_up(self) -> None:
         """Bring the drafter close enough to every running request."""
@@ -62,56 +86,91 @@ class Loop:
             for request, length, _ in work:
                 request.drafted = length
 
-    def run(self, work: Sequence[Work], shape: Shape) -> None:
-        """Run a round, and give each request its tokens."""
-        emitted = self.runner.run(work, shape)
-        for lane, ((request, length, room), count) in enumerate(zip(work, emitted.counts.tolist(), strict=False)):
-            request.cached = length + max(count - 1, 0)
-            if shape.budget:
-                request.drafted = length
-                self._watch_acceptance(room, count - 1)
-            if count:
-                logprobs = _logprobs(emitted.logprobs, lane, count, request.params.logprobs)
-                request.extend(emitted.tokens[lane, :count].tolist(), logprobs)
-        finished = [request for request, _, _ in work if request.finished]
-        if self._learning:
-            self._learning.after_round(finished)
-        for request in finished:
-            self.scheduler.remove(request)
-
     def reset(self) -> None:
         """Drop the device state. Running requests go back to the queue with their tokens."""
         for request in self.scheduler.running[::-1]:
             if request.finished:
                 self.scheduler.remove(request)
+                request.publish()
             else:
                 self.scheduler.preempt(request)
+        self._flight, self._owes_draft = None, False
         self.runner.release()
+        self.budget.reset()
         if self._learning:
             self._learning.reset()
 
     def warm_up(self, progress: Progress) -> None:
         """Compile every bucket through the calls that real rounds make, with no request in them."""
-        shapes = self.buckets.prefill + self.buckets.decode
-        for done, shape in enumerate(shapes):
-            progress("Compiling", done, len(shapes) + 1)
-            self.run([], shape)
-        progress("Compiling", len(shapes), len(shapes) + 1)
+        choices = [*map(Choice, self.buckets.prefill), *map(self.budget.widest, self.buckets.decode)]
+        for done, (shape, _, terms) in enumerate(choices):
+            progress("Compiling", done, len(choices) + 1)
+            self.runner.fetch(self.runner.launch([], shape, terms), [])
+        progress("Compiling", len(choices), len(choices) + 1)
         if self._max_lag is not None:
             self.runner.catch_up([], self.buckets.prefill[-1])
-        nobody = Request(0, [], SamplingParams(), (0, 0), 0, frozenset(), TextStream(str, ()), deque())
+        nobody = Request.made_up([])
         nobody.slot = self.runner.capacity.slots
         self.runner.start(nobody)
-        progress("Compiling", len(shapes) + 1, len(shapes) + 1)
+        progress("Compiling", len(choices) + 1, len(choices) + 1)
 
-    def _watch_acceptance(self, room: int, accepted: int) -> None:
-        """A wrong drafter still gives the right text, so nothing else would tell the user."""
-        if room > 0:
-            self._drafts, self._accepted = self._drafts + 1, self._accepted + accepted
+    def _launch(self) -> _Flight:
+        """Unread prompts go first."""
+        if self._learning:
+            self._learning.before_round()
+        start, load = time.perf_counter(), None
+        self.scheduler.make_room()
+        # Nobody drafts during a prefill, so a steady flow of arrivals must not keep one going for ever.
+        if not (self._owes_draft and self.scheduler.running):
+            for request in self.scheduler.admit():
+                self.runner.start(request)
+        if work := self.scheduler.prefill(self.buckets.prefill[-1].rows):
+            choice = Choice(self.buckets.for_prefill(_busiest_shard(work)))
+        else:
+            choice = self.budget.choose(load := self._load())
+            if choice.depth:
+                self.catch_up()
+            work = self.scheduler.decode(choice.depth)
+        self._owes_draft = load is None and self.budget.max_depth > 0
+        return _Flight(work, choice, load, self.runner.launch(work, choice.shape, choice.terms), start)
+
+    def _load(self) -> Load:
+        running = max((shard.running for shard in self.scheduler.shards), key=len)
+        context, gaps = sum(len(r.tokens) for r in running), (len(r.tokens) - r.drafted for r in running)
+        lag = 0 if self._max_lag is None else sum(gap for gap in gaps if gap > self._max_lag)
+        return Load(len(running), context, lag, sum(request.limit for request in running) - context)
+
+    def _advance(self, flight: _Flight, emitted: Emitted) -> list[Request]:
+        """Give each request its tokens, and return those that got any."""
+        advanced, counts, nodes = [], emitted.counts.tolist(), emitted.nodes.tolist()
+        for lane, (request, length, room) in enumerate(flight.work):
+            if request.slot < 0:  # it was dropped during the round
+                continue
+            request.cached = length + max(counts[lane] - 1, 0)
+            if flight.choice.depth:
+                request.drafted = length
+            if room > 0:
+                self._count_draft(nodes[lane], counts[lane] - 1)
+            if counts[lane]:
+                logprobs = _logprobs(emitted.logprobs, lane, counts[lane], request.params.logprobs)
+                request.extend(emitted.tokens[lane, : counts[lane]].tolist(), logprobs)
+                advanced.append(request)
+        finished = [request for request in advanced if request.finished]
+        if self._learning:
+            self._learning.after_round(finished)
+        for request in finished:
+            self.scheduler.remove(request)
+        return advanced
+
+    def _count_draft(self, nodes: int, accepted: int) -> None:
+        """A wrong drafter still gives the right text, so nothing but this warning would tell the user."""
+        self.drafts, self.nodes = self.drafts + 1, self.nodes + nodes
+        self.accepted[accepted] += 1
+        if self.drafts == (_PROBES_TO_JUDGE if isinstance(self.budget, AutoBudget) else _DRAFTS_TO_JUDGE):
             # With many requests to a node, few drafts are verified at all.
-            offered = min(self.buckets.decode[-1].budget / self.buckets.decode[-1].requests, 1) * self._drafts
-            if self._drafts == _DRAFTS_TO_JUDGE and self._accepted < 0.05 * offered:
-                logger.warning(_LOW_ACCEPTANCE, self._accepted, self._drafts)
+            widest, total = self.buckets.decode[-1], sum(self.accepted.elements())
+            if total < 0.05 * min(widest.budget / widest.requests, 1) * self.drafts:
+                logger.warning(_LOW_ACCEPTANCE, total, self.drafts)
 
 
 def _busiest_shard(work: Sequence[Work]) -> int:

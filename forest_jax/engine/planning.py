@@ -5,16 +5,19 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from forest_jax.config import Config
 from forest_jax.engine import program, setup, sizing
+from forest_jax.engine.budget import as_terms
 from forest_jax.engine.devices import cache_allowance
 from forest_jax.engine.mesh import arrange
 from forest_jax.engine.runner import MeshRunner
 from forest_jax.engine.state import build_schedule, initial_state, size_in_bytes
 from forest_jax.engine.topologies import Topology
 from forest_jax.errors import first_line
+from forest_jax.forest.batch import Terms
 from forest_jax.forest.shards import DATA
 from forest_jax.models.cache import Cache, Pending, RecurrentRows, RecurrentState
 from forest_jax.models.model import Progress, no_progress
@@ -43,6 +46,7 @@ def plan(config: Config, topology: Topology, progress: Progress = no_progress) -
     capacity, problem = sizing.plan_capacity(config.engine, target, models, cache_allowance(topology.memory, weights))
     buckets, runner = sizing.plan_buckets(config, target, models, capacity), MeshRunner(models, capacity, mesh)
     shape = buckets.decode[-1]
+    terms = as_terms(np.zeros(shape.budget), 0) if config.forest.budget is None and shape.budget else None
     state, pending = runner.spread.local_shapes(functools.partial(_state_and_pending, runner, shape), models)
     layers = [layer for cache in (state.cache, state.drafter) if isinstance(cache, Cache) for layer in cache.layers]
     pages, recurrent = _by_kind(layers, RecurrentState)
@@ -62,7 +66,7 @@ def plan(config: Config, topology: Topology, progress: Progress = no_progress) -
         problem = "the weights alone are more than a device holds; raise mesh.tensor"
     if problem is None:
         try:
-            compiled = _compile(runner, shape, buckets.prefill[-1], progress)
+            compiled = _compile(runner, shape, buckets.prefill[-1], terms, progress)
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
@@ -132,7 +136,9 @@ def _bytes_on_device(mesh: Mesh, arrays: Any) -> int:
     return sum(map(measure, placed))
 
 
-def _compile(runner: MeshRunner, decode: Shape, prefill: Shape, progress: Progress) -> list[jax.stages.Compiled]:
+def _compile(
+    runner: MeshRunner, decode: Shape, prefill: Shape, terms: Terms | None, progress: Progress
+) -> list[jax.stages.Compiled]:
     """The largest round, the largest prefill, and the drafter's prefill if it has one."""
     spread, models, mesh = runner.spread, runner.models, runner.mesh
 
@@ -141,13 +147,13 @@ def _compile(runner: MeshRunner, decode: Shape, prefill: Shape, progress: Progre
         return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), arrays)
 
     state = place(jax.eval_shape(lambda models: spread.allocate(models, runner.capacity), models), "device")
-    calls: list[tuple[Any, Any]] = [(type(spread).run, decode), (type(spread).run, prefill)]
+    drafting, known = (place(runner.schedules([], decode.requests, each)) for each in (terms, None))
+    calls: list[tuple[Any, Any, Any]] = [(type(spread).run, drafting, decode), (type(spread).run, known, prefill)]
     if models.drafter.tree is not None and models.drafter.tree.max_lag is not None:
-        calls.append((type(spread).catch_up, prefill.rows))
-    schedules = place(runner.schedules([], decode.requests))
+        calls.append((type(spread).catch_up, known, prefill.rows))
     progress("Compiling", 0, len(calls))
     with ThreadPoolExecutor() as pool:
-        futures = [pool.submit(call.lower(spread, models, state, schedules, size).compile) for call, size in calls]
+        futures = [pool.submit(call.lower(spread, models, state, *rest).compile) for call, *rest in calls]
         for done, future in enumerate(futures, 1):
             future.result()
             progress("Compiling", done, len(calls))

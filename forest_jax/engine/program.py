@@ -7,7 +7,9 @@ from collections.abc import Iterable
 
 import jax
 
-_KERNEL = re.compile(r'custom_call_target="[^"]*(?:triton|tpu_custom_call).*?op_name="[^"]*?(\w+)\)?/pallas_call')
+_KERNEL = re.compile(
+    r'custom_call_target="[^"]*(?:triton|tpu_custom_call|mosaic_gpu).*?op_name="[^"]*?(\w+)\)?/(?:pallas_call|mpmd_map)'
+)
 _ARRAY = re.compile(r"\b[a-z]+(\d+)\[([\d,]*)\]")
 
 

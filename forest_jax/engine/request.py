@@ -53,16 +53,18 @@ class Update:
     """What one round added to one request.
 
     Attributes:
-        index: the prompt's place in the call.
+        index: the prompt's place in the call, or the number that `submit` gave.
         text: new text. A request's updates join to its result's text.
         token_ids: new tokens.
         result: set in the request's last update.
+        logprobs: one entry for each new token, if they were asked for.
     """
 
     index: int
     text: str
     token_ids: list[int]
     result: Result | None
+    logprobs: list[TokenLogprob] | None = None
 
 
 @dataclass(eq=False)
@@ -80,7 +82,8 @@ class Request:
 
     rounds: int = 0
     logprobs: list[TokenLogprob] = field(default_factory=list)
-    finished: bool = False
+    finish_reason: FinishReason | None = None
+    error: str | None = None
 
     # What it holds while it runs. Preemption resets these.
     shard: int = 0
@@ -91,6 +94,16 @@ class Request:
 
     def __post_init__(self) -> None:
         self.prompt_length = self._reported = len(self.tokens)
+        self._unread: list[int] = []
+
+    @classmethod
+    def made_up(cls, tokens: list[int]) -> "Request":
+        """One that nobody waits for."""
+        return cls(0, tokens, SamplingParams(), (0, 0), 0, frozenset(), TextStream(str, ()), deque())
+
+    @property
+    def finished(self) -> bool:
+        return self.finish_reason is not None
 
     def extend(self, tokens: Sequence[int], logprobs: Sequence[TokenLogprob]) -> None:
         """Take one round's tokens, one at a time as plain decoding would, so that the earliest stop decides."""
@@ -103,27 +116,38 @@ class Request:
             self.logprobs += logprobs[place : place + 1]
             if token in self.stop_ids:
                 return self.finish("stop")
-            self.stream.add(token)
+            self._unread.append(token)
+            if self.params.stop:  # else the text can wait until the next round has started
+                self._read()
             if self.stream.stopped or len(self.tokens) >= self.limit:
                 return self.finish("length")
-        return self._report(None)
+        return None
 
     def finish(self, reason: FinishReason, error: str | None = None) -> None:
-        """End the request. A stop string outranks the length limit."""
-        self.finished = True
-        self.stream.flush()
-        result = Result(
-            text=self.stream.text,
-            token_ids=self.tokens[self.prompt_length :],
-            finish_reason="stop" if self.stream.stopped and reason == "length" else reason,
-            rounds=self.rounds,
-            prompt_tokens=self.prompt_length,
-            logprobs=None if self.params.logprobs is None else self.logprobs,
-            error=error,
-        )
-        self._report(result)
+        """End the request."""
+        self.finish_reason, self.error = reason, error
 
-    def _report(self, result: Result | None) -> None:
-        text = self.stream.take(final=result is not None)
-        self.outbox.append(Update(self.index, text, self.tokens[self._reported :], result))
+    def publish(self) -> None:
+        """Put what is new in the outbox. A stop string outranks the length limit."""
+        self._read()
+        result = None
+        if self.finish_reason is not None:
+            self.stream.flush()
+            result = Result(
+                text=self.stream.text,
+                token_ids=self.tokens[self.prompt_length :],
+                finish_reason="stop" if self.stream.stopped and self.finish_reason == "length" else self.finish_reason,
+                rounds=self.rounds,
+                prompt_tokens=self.prompt_length,
+                logprobs=None if self.params.logprobs is None else self.logprobs,
+                error=self.error,
+            )
+        text, new = self.stream.take(final=result is not None), self.tokens[self._reported :]
+        logprobs = None if self.params.logprobs is None else self.logprobs[self._reported - self.prompt_length :]
+        self.outbox.append(Update(self.index, text, new, result, logprobs))
         self._reported = len(self.tokens)
+
+    def _read(self) -> None:
+        for token in self._unread:
+            self.stream.add(token)
+        self._unread.clear()

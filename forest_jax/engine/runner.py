@@ -13,7 +13,7 @@ from forest_jax.engine.request import Request
 from forest_jax.engine.scheduler import Work
 from forest_jax.engine.spread import Spread
 from forest_jax.engine.state import build_schedule, fill_slot, initial_state, slot_contents
-from forest_jax.forest.batch import Batch, Schedule, Slots
+from forest_jax.forest.batch import Batch, Schedule, Slots, Terms
 from forest_jax.forest.shards import DATA
 from forest_jax.models.cache import Capacity
 from forest_jax.round import Emitted, Models, Shape, State, catch_up, run_round
@@ -73,15 +73,20 @@ class Runner:
         drafter = self._call(shape, "draft", catch_up, self.models.drafter, self.state.drafter, batch, shape.rows)
         self._state = self.state._replace(drafter=drafter)
 
-    def run(self, work: Sequence[Work], shape: Shape) -> Emitted:
-        """One round, with its tokens in the order of the work. Waits for them but not for the commit."""
-        batch, call = self.batch(work, shape.requests), functools.partial(self._call, shape)
+    def launch(self, work: Sequence[Work], shape: Shape, terms: Terms | None = None) -> Emitted:
+        """Start one round, and wait for nothing."""
+        batch, call = self.batch(work, shape.requests, terms), functools.partial(self._call, shape)
         self._state, emitted = run_round(self.models, self.state, batch, shape, call)
-        return _fetch(emitted, work)
+        return emitted
 
-    def batch(self, work: Sequence[Work], requests: int) -> Batch:
+    def fetch(self, emitted: Emitted, work: Sequence[Work]) -> Emitted:
+        """A round's tokens, in the order of its work. Waits for them but not for the commit."""
+        wants_logprobs = any(item.request.params.logprobs is not None for item in work)
+        return jax.device_get(emitted if wants_logprobs else emitted._replace(logprobs=None))  # type: ignore[arg-type]
+
+    def batch(self, work: Sequence[Work], requests: int, terms: Terms | None = None) -> Batch:
         """The device's view of some work."""
-        return _gather(self.state.slots, build_schedule(work, requests, self.capacity))
+        return _gather(self.state.slots, build_schedule(work, requests, self.capacity, terms))
 
     @functools.cached_property
     def _allocate(self) -> Callable[[Models, Capacity], State]:
@@ -111,18 +116,22 @@ class MeshRunner(Runner):
         schedules = self.schedules(work, shape.requests)
         self._state = self._call(shape, "draft", self.spread.catch_up, self.models, self.state, schedules, shape.rows)
 
-    def run(self, work: Sequence[Work], shape: Shape) -> Emitted:
-        schedules = self.schedules(work, shape.requests)
+    def launch(self, work: Sequence[Work], shape: Shape, terms: Terms | None = None) -> Emitted:
+        schedules = self.schedules(work, shape.requests, terms)
         self._state, emitted = self._call(shape, "round", self.spread.run, self.models, self.state, schedules, shape)
-        lanes = [iter(range(shard * shape.requests, len(emitted.counts))) for shard in range(self.mesh.shape[DATA])]
-        order = np.array([next(lanes[item.request.shard]) for item in work], int)
-        return jax.tree.map(lambda values: values[order], _fetch(emitted, work))
+        return emitted
 
-    def schedules(self, work: Sequence[Work], requests: int) -> Schedule:
+    def fetch(self, emitted: Emitted, work: Sequence[Work]) -> Emitted:
+        emitted, shards = super().fetch(emitted, work), self.mesh.shape[DATA]
+        lanes = [iter(each) for each in np.arange(len(emitted.counts)).reshape(shards, -1)]
+        order = np.array([next(lanes[item.request.shard]) for item in work], int)
+        return jax.tree.map(lambda values: values[order], emitted._replace(census=None))._replace(census=emitted.census)
+
+    def schedules(self, work: Sequence[Work], requests: int, terms: Terms | None = None) -> Schedule:
         """Those of all data shards, stacked."""
         shares = ([item for item in work if item.request.shard == shard] for shard in range(self.mesh.shape[DATA]))
-        each = [build_schedule(share, requests, self.capacity) for share in shares]
-        return Schedule._make(np.stack(arrays) for arrays in zip(*each, strict=True))
+        each = [build_schedule(share, requests, self.capacity, terms) for share in shares]
+        return jax.tree.map(lambda *arrays: np.stack(arrays), *each)
 
     @functools.cached_property
     def _allocate(self) -> Callable[[Models, Capacity], State]:
@@ -131,8 +140,3 @@ class MeshRunner(Runner):
     def _fill_slot(self, request: Request, contents: Slots) -> Slots:
         slots = np.where(np.arange(self.mesh.shape[DATA]) == request.shard, request.slot, self.capacity.slots)
         return self.spread.fill_slot(self.state.slots, slots.astype(np.int32), contents)
-
-
-def _fetch(emitted: Emitted, work: Sequence[Work]) -> Emitted:
-    wants_logprobs = any(item.request.params.logprobs is not None for item in work)
-    return jax.device_get(emitted if wants_logprobs else emitted._replace(logprobs=None))  # type: ignore[arg-type]

@@ -37,7 +37,7 @@ class Scheduler:
         self.running: list[Request] = []
         self.preemptions = 0
         self.shards = [Shard([*range(capacity.slots)][::-1], [*range(capacity.pages)][::-1]) for _ in range(shards)]
-        self._page_size, self._max_concurrency = capacity.page_size, max_concurrency
+        self._page_size, self.max_concurrency = capacity.page_size, max_concurrency
 
     def make_room(self) -> None:
         """Give every running request pages for its known tokens, preempting its shard's youngest if need be."""
@@ -49,7 +49,7 @@ class Scheduler:
     def admit(self) -> list[Request]:
         """Start the waiting requests that fit, in order, each on the shard that has the fewest."""
         admitted: list[Request] = []
-        while self.waiting and len(self.running) < self._max_concurrency:
+        while self.waiting and len(self.running) < self.max_concurrency:
             request = self.waiting[0]
             # A spare page for each running request keeps a newcomer from being preempted at once.
             pages = self._pages_for(len(request.tokens))

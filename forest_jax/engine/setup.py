@@ -1,6 +1,7 @@
 """From a config to models in memory."""
 
 import os
+from dataclasses import replace
 from typing import Any, Literal
 
 import jax
@@ -20,15 +21,15 @@ from forest_jax.models.model import DType, Loader, Model, ModelInfo, Progress, i
 from forest_jax.models.sharding import check_divides, partition
 from forest_jax.round import Models
 from forest_jax.schema import parse
-from pallas_kernels.tree_attention.api import Backend
+from pallas_kernels.tree_attention.api import AttentionBackend, Backend
 from pallas_kernels.tree_scan.api import ScanBackend
 
 
 def load_model(
     model: str | os.PathLike[str],
-    dtype: DType = "auto",
+    dtype: DType | Literal["int8"] = "auto",
     *,
-    attention: Backend | Literal["auto"] = "auto",
+    attention: AttentionBackend | Literal["auto"] = "auto",
     matmul: MatmulBackend | Literal["auto"] = "auto",
     scan: ScanBackend | Literal["auto"] = "auto",
     experts: Backend | Literal["auto"] = "auto",
@@ -38,14 +39,15 @@ def load_model(
     """Load a hub id or a folder, to be an `Engine`'s target or drafter. The dtype and kernels are the config's keys.
 
     `mesh` may have the axes `data` and `tensor`. A model that it does not divide is refused, or with `as_drafter`
-    copied whole to every device.
+    copied whole to every device. Only such a model may be `int8`.
     """
-    target = parse(TargetConfig, {"model": os.fspath(model), "dtype": dtype})
+    int8 = dtype == "int8" and as_drafter
+    target = parse(TargetConfig, {"model": os.fspath(model), "dtype": "auto" if int8 else dtype})
     settings = parse(EngineConfig, {"attention": attention, "matmul": matmul, "scan": scan, "experts": experts})
     mesh, info = pick_mesh(MeshConfig(), mesh), inspect_model(target.model)
     if not as_drafter:
         check_divides(info.architecture, info.name, *mesh.devices.shape)
-    return make_loader(settings, mesh).load(info, target.dtype)
+    return replace(make_loader(settings, mesh), int8=int8).load(info, target.dtype)
 
 
 def make_loader(
@@ -94,6 +96,8 @@ def check_loaded(model: Model, settings: EngineConfig, mesh: Mesh) -> None:
 
 def assemble_models(config: Config, target: Model, given: Drafter | Weights | None, loader: Loader) -> Models:
     """The target with the config's drafter, that drafter on a model in memory, or the caller's own."""
+    if target.decoder.weight_type == "int8":
+        raise InputError(f"{target.info.name} was loaded in int8, which would change its output; only a drafter may be")
     if given is None or isinstance(given, Weights):
         model = config.drafter.load(target, loader) if given is None else given
         if isinstance(model, Model):

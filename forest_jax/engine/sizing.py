@@ -72,8 +72,10 @@ def agreed_capacity(settings: EngineConfig, target: Model, models: Models, spare
     return capacity
 
 
-def budget_share(config: Config, data: int) -> int:
+def budget_share(config: Config, data: int) -> int | None:
     """Each data shard's equal share of the budget, rounded down."""
+    if config.forest.budget is None:
+        return None
     if 0 < config.forest.budget < data:
         raise InputError(f"forest.budget={config.forest.budget} leaves no node for each of {data} data shards")
     return config.forest.budget // data
@@ -93,4 +95,4 @@ def plan_buckets(config: Config, target: Model, models: Models, capacity: Capaci
     # By default, enough rows to keep the device's arithmetic busy.
     chunk = config.engine.prefill_chunk or min(256 if on_cpu else 1024, capacity.slots * capacity.max_context)
     forest = config.forest.model_copy(update={"budget": budget_share(config, data) if pool_size else 0})
-    return Buckets.plan(capacity.slots, chunk, forest, pool_size)
+    return Buckets.plan(capacity.slots, chunk, forest, pool_size, on_cpu=on_cpu)

@@ -10,7 +10,7 @@ import numpy as np
 
 from forest_jax.config import SamplingParams
 from forest_jax.engine.scheduler import Work
-from forest_jax.forest.batch import Sampling, Schedule, Slots
+from forest_jax.forest.batch import Sampling, Schedule, Slots, Terms
 from forest_jax.models.cache import Capacity
 from forest_jax.round import Models, State
 
@@ -26,14 +26,14 @@ def initial_state(models: Models, capacity: Capacity) -> State:
     )
 
 
-def build_schedule(work: Sequence[Work], requests: int, capacity: Capacity) -> Schedule:
+def build_schedule(work: Sequence[Work], requests: int, capacity: Capacity, terms: Terms | None = None) -> Schedule:
     """The host's arrays for one round, padded to `requests`."""
     numbers = np.tile(np.array([[capacity.slots], [0], [0], [0], [-1]], np.int32), requests)
     page_table = np.zeros((requests, -(-capacity.max_context // capacity.page_size)), np.int32)
     for lane, (request, length, room) in enumerate(work):
         numbers[:, lane] = request.slot, length, request.cached, request.drafted, room
         page_table[lane, : len(request.pages)] = request.pages
-    return Schedule._make([*numbers, page_table])
+    return Schedule._make([*numbers, page_table, terms])
 
 
 def slot_contents(

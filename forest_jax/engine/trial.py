@@ -1,6 +1,8 @@
 """Measured runs of an engine, each from empty caches and tables."""
 
+import itertools
 import time
+from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,21 +13,32 @@ from forest_jax.engine.runner import Timing
 from forest_jax.errors import InputError
 
 
+class Span(NamedTuple):
+    """When a request arrived, got its first token and ended, and what it got."""
+
+    arrival: float
+    first: float
+    end: float
+    tokens: int
+    text: str
+
+
 class Trial(NamedTuple):
-    """One run over some prompts."""
+    """One run over some prompts. Another engine's has no results."""
 
     results: list[Result]
     seconds: float
+    spans: list[Span]
 
     @property
     def tokens(self) -> int:
         """Generated tokens."""
-        return sum(len(result.token_ids) for result in self.results)
+        return sum(span.tokens for span in self.spans)
 
     @property
     def tokens_per_round(self) -> float:
         """For each request and pass of the target."""
-        return self.tokens / sum(result.rounds for result in self.results)
+        return sum(len(result.token_ids) for result in self.results) / sum(result.rounds for result in self.results)
 
 
 def loops(tokens: Sequence[int]) -> bool:
@@ -34,19 +47,41 @@ def loops(tokens: Sequence[int]) -> bool:
     return len(set(runs)) < 0.75 * len(runs)
 
 
-def run_trial(engine: Engine, prompts: Sequence[Prompt], params: Params) -> Trial:
-    """The engine holds no device state before or after, so many engines fit side by side."""
-    loop = engine._loop
+def run_trial(
+    engine: Engine, prompts: Sequence[Prompt], params: Params, arrivals: Sequence[float] | None = None
+) -> Trial:
+    """The engine holds no device state before or after, so many engines fit side by side.
+
+    `arrivals` are seconds from the start. Without them, a request counts as arriving when another makes room.
+    """
+    loop, each = engine._loop, params if isinstance(params, Sequence) else [params] * len(prompts)
+    if arrivals and loop.runner.mesh.is_multi_process:
+        raise InputError("--rate runs on one host, since each would see other arrivals")
     loop.reset()
     _ = loop.runner.state  # allocated outside the timing
-    start = time.perf_counter()
-    results = engine.generate(prompts, params)
+    engine._numbers = itertools.count()  # which the default seeds follow
+    start, firsts, ends, results = time.perf_counter(), dict[int, float](), dict[int, float](), dict[int, Result]()
+    due = [start + offset for offset in arrivals or [0] * len(prompts)]
+    waiting = deque(zip(due, prompts, each, strict=True))
+    while waiting or engine.unfinished:
+        if not engine.unfinished:
+            time.sleep(max(waiting[0][0] - time.perf_counter(), 0))
+        while waiting and waiting[0][0] <= time.perf_counter():
+            engine.submit(*waiting.popleft()[1:])
+        for update in engine.step():
+            firsts.setdefault(update.index, time.perf_counter())
+            if update.result:
+                ends[update.index], results[update.index] = time.perf_counter(), update.result
     seconds = time.perf_counter() - start
     loop.reset()
-    for index, result in enumerate(results):
+    if not arrivals:
+        due = [start] * loop.scheduler.max_concurrency + sorted(ends.values())
+    spans = []
+    for index, result in sorted(results.items()):
         if result.error:
             raise InputError(f"prompt {index} failed, which would distort the figures: {result.error}")
-    return Trial(results, seconds)
+        spans.append(Span(due[index], firsts[index], ends[index], len(result.token_ids), result.text))
+    return Trial([results[index] for index in sorted(results)], seconds, spans)
 
 
 def stage_milliseconds(engine: Engine, prompts: Sequence[Prompt], params: Params) -> dict[str, float]:

@@ -24,6 +24,18 @@ class Sampling:
     wants_logprobs: Bool[Array, "requests"]
 
 
+class Terms(NamedTuple):
+    """What the host asks of a round under `forest.budget: auto`.
+
+    Attributes:
+        floor: the log priority that the k-th best candidate needs to be verified.
+        stop_below: the chance that a request's frontier needs to be worth another level.
+    """
+
+    floor: Float[Array, "best"]
+    stop_below: Float[Array, ""]
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Batch:
@@ -40,6 +52,7 @@ class Batch:
         page_table: its pages, which cover `length + room` tokens. A drafter's cache uses the same numbers.
         sampling: its settings.
         calibration: the slope and intercept that correct its edges' logits, under `drafter.calibrate`.
+        terms: the round's, if its budget is automatic.
     """
 
     slot: Int[Array, "requests"]
@@ -52,6 +65,7 @@ class Batch:
     page_table: Int[Array, "requests max_pages"]
     sampling: Sampling
     calibration: Float[Array, "requests 2"] | None = None
+    terms: Terms | None = None
 
     @property
     def anchor_token(self) -> Int[Array, "requests"]:
@@ -68,6 +82,7 @@ class Schedule(NamedTuple):
     drafted: Int[Array, "requests"]
     room: Int[Array, "requests"]
     page_table: Int[Array, "requests max_pages"]
+    terms: Terms | None = None
 
 
 @jax.tree_util.register_dataclass

@@ -31,6 +31,7 @@ class Pool:
         max_depth: no deeper candidate is chosen. The anchor's children have depth 1.
         estimate: under `drafter.calibrate`, the drafter's own log probability for the last edge of the path, or NaN.
         proposal: under recursive rejection, what the candidate and its siblings were drawn from.
+        levels: how deep the costly part of a drafter went, if that is not the deepest candidate's depth.
     """
 
     token: Int[Array, "requests candidates"]
@@ -39,6 +40,12 @@ class Pool:
     max_depth: int = field(metadata={"static": True})
     estimate: Float[Array, "requests candidates"] | None = None
     proposal: Proposal | None = None
+    levels: Int[Array, "requests"] | None = None
+
+    @property
+    def depth(self) -> Int[Array, "requests candidates"]:
+        """Each candidate's."""
+        return _along_paths(self, self.priority)[1]
 
 
 @functools.partial(jax.jit, static_argnames=("budget", "shared", "branching", "threshold"))
@@ -61,34 +68,54 @@ def grow(
         branching: if false, a node keeps only its best child, which makes chains.
         threshold: no candidate is chosen whose path is less likely than this, even if budget is left.
     """
-    requests = pool.token.shape[0]
-    room = jnp.full(requests, pool.max_depth) if room is None else jnp.minimum(room, pool.max_depth)
+    room = jnp.full(pool.token.shape[0], pool.max_depth) if room is None else room
+    return choose_best(rank(pool, room, branching=branching, threshold=threshold)[0], budget, room, shared=shared)
+
+
+def rank(
+    pool: Pool, room: Int[Array, "requests"], *, branching: bool, threshold: float
+) -> tuple[Float[Array, "requests candidates"], Int[Array, "requests candidates"]]:
+    """Each candidate's priority, or `-inf` if it may not be chosen, and its depth."""
     # A node that is no part of a tree could reach into another request's rows.
     in_tree = (pool.parent >= -1) & (pool.parent < jnp.arange(pool.parent.shape[1]))
     priority = jnp.where(in_tree & ~jnp.isnan(pool.priority), pool.priority, -jnp.inf)
     if not branching:
         priority = jnp.where(jax.vmap(_is_best_sibling)(pool.parent, priority), priority, -jnp.inf)
-    priority = _along_paths(pool, priority, room)
+    priority, depth = _along_paths(pool, priority)
+    allowed = depth <= jnp.minimum(room, pool.max_depth)[:, None]
     if threshold:
-        priority = jnp.where(priority >= math.log(threshold), priority, -jnp.inf)
+        allowed &= priority >= math.log(threshold)
+    return jnp.where(allowed, priority, -jnp.inf), depth
+
+
+def choose_best(
+    priority: Float[Array, "requests candidates"],
+    budget: int,
+    room: Int[Array, "requests"],
+    *,
+    shared: bool,
+    most: Int[Array, "#requests"] | None = None,
+) -> Bool[Array, "requests candidates"]:
+    """`most` lowers the shared budget, or each request's quota."""
     if shared:
-        return _best(priority.reshape(1, -1), jnp.array([budget]), budget).reshape(priority.shape)
-    takes_part = room > 0
-    share, left_over = jnp.divmod(budget, jnp.maximum(takes_part.sum(), 1))
-    return _best(priority, share + (jnp.cumsum(takes_part) <= left_over), budget)
+        quota = jnp.array([budget]) if most is None else most
+        return _best(priority.reshape(1, -1), quota, budget).reshape(priority.shape)
+    share, left_over = jnp.divmod(budget, jnp.maximum((room > 0).sum(), 1))
+    quota = share + (jnp.cumsum(room > 0) <= left_over)
+    return _best(priority, quota if most is None else jnp.minimum(quota, most), budget)
 
 
 def _along_paths(
-    pool: Pool, priority: Float[Array, "requests candidates"], room: Int[Array, "requests"]
-) -> Float[Array, "requests candidates"]:
-    """Cap each priority by its ancestors', whatever the drafter's rounding, and drop what lies too deep."""
+    pool: Pool, priority: Float[Array, "requests candidates"]
+) -> tuple[Float[Array, "requests candidates"], Int[Array, "requests candidates"]]:
+    """Cap each priority by its ancestors', whatever the drafter's rounding, and find each depth."""
     ancestor, depth = pool.parent, jnp.ones_like(pool.parent)
     for _ in range(pool.max_depth.bit_length()):  # each step doubles the stretch of path that is covered
         above = functools.partial(jnp.take_along_axis, indices=jnp.maximum(ancestor, 0), axis=1)
         priority = jnp.where(ancestor < 0, priority, jnp.minimum(priority, above(priority)))
         depth = jnp.where(ancestor < 0, depth, depth + above(depth))
         ancestor = jnp.where(ancestor < 0, ancestor, above(ancestor))
-    return jnp.where(depth <= room[:, None], priority, -jnp.inf)
+    return priority, depth
 
 
 def _is_best_sibling(

@@ -14,7 +14,7 @@ from forest_jax.models import kernel_trials
 from forest_jax.models.architecture import Architecture, AttentionShape, MoEShape, RecurrentShape
 from pallas_kernels import native
 from pallas_kernels.tree_attention import api as attention_api
-from pallas_kernels.tree_attention.api import Backend, preferred_backend
+from pallas_kernels.tree_attention.api import AttentionBackend, Backend, preferred_backend
 from pallas_kernels.tree_scan import api as scan_api
 from pallas_kernels.tree_scan.api import ScanBackend
 
@@ -27,7 +27,7 @@ MatmulBackend = Literal["native", "xla"]
 class Backends:
     """The kernels that a model runs on; None for a kind of layer that it lacks."""
 
-    attention: Backend | None
+    attention: AttentionBackend | None
     matmul: MatmulBackend
     scan: ScanBackend | None = None
     experts: Backend | None = None
@@ -96,6 +96,8 @@ def check_forced(needs: Needs, device: jax.Device, wanted: Mapping[str, str]) ->
     kernels = needs.kernels()
     for key, backend in wanted.items():
         platform = {"native": "cpu", "tpu": "tpu", "gpu": "gpu"}.get(backend, device.platform)
+        if backend == "hopper" and not attention_api.is_hopper(device):
+            raise InputError(f"engine.{key}=hopper needs a Hopper GPU, but JAX runs on {device.device_kind}")
         if platform != device.platform:
             raise InputError(f"engine.{key}={backend} needs a {platform} device, but JAX runs on {device.platform}")
         if backend == "native" and (reason := _build_failure()):
@@ -108,12 +110,15 @@ def select_backends(needs: Needs, device: jax.Device, wanted: Mapping[str, str],
     """Resolve `auto`. A pick that cannot take the model, or fails its `trial`, gives way to XLA with a warning."""
     chosen: dict[str, Any] = {"attention": None}
     for key, kernel in needs.kernels().items():
-        chosen[key], pick = wanted.get(key, "auto"), preferred_backend(device)
+        pick: str = preferred_backend(device)
+        chosen[key] = wanted.get(key, "auto")
         if chosen[key] != "auto":
             continue
         chosen[key] = getattr(REFERENCE, key)
         if pick not in kernel.platforms:
             continue
+        if key == "attention" and attention_api.prefers_hopper(device) and not kernel.unsupported("hopper"):
+            pick = "hopper"
         if pick == "native" and (reason := _build_failure()):
             _warn_once(f"{reason}; using XLA's slower CPU kernels")
         elif problem := kernel.unsupported(pick) or (trial and _trial_failure(kernel, pick, device)):

@@ -105,6 +105,11 @@ class Decoder(nnx.Module):
         return streams, tuple(pending)
 
     @property
+    def weight_type(self) -> str:
+        """The name of its matrices' dtype."""
+        return self.dtype.name if self.embedding.scales is None else "int8"
+
+    @property
     def output(self) -> Linear:
         """The matrix that gives the logits."""
         return self.embedding if self.head is None else self.head

@@ -6,7 +6,7 @@ import zlib
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from forest_jax.errors import InputError
 from forest_jax.models.sharding import partition
@@ -23,15 +23,24 @@ def require_same(mesh: Mesh, what: str, value: object) -> None:
         raise InputError(f"the hosts differ in their {what}; every host must be given the same")
 
 
+def of_first(mesh: Mesh, values: Float[np.ndarray, "count"]) -> Float[np.ndarray, "count"]:
+    """The values of the host that has the mesh's first device."""
+    return _of_all(mesh, values)[0]
+
+
+def _of_all(mesh: Mesh, own: np.ndarray) -> np.ndarray:
+    sharding = NamedSharding(mesh, partition("device"))
+    return np.asarray(
+        _replicate(jax.make_array_from_callback((mesh.size, len(own)), sharding, lambda _: own[None]), mesh)
+    )
+
+
 def _digest(value: object) -> int:
     return zlib.crc32(repr(value).encode()) - 2**31
 
 
 def _gather(mesh: Mesh, what: str, value: int) -> Int[np.ndarray, "devices"]:
-    own, sharding = np.array([[_digest(what), value]], np.int32), NamedSharding(mesh, partition("device"))
-    topics, values = np.asarray(
-        _replicate(jax.make_array_from_callback((mesh.size, 2), sharding, lambda _: own), mesh)
-    ).T
+    topics, values = _of_all(mesh, np.array([_digest(what), value], np.int32)).T
     if len(set(topics)) > 1:
         raise InputError(f"the hosts are not at the same step (here: {what}); each must have the same config and calls")
     return values

@@ -25,7 +25,7 @@ def attention_error(backend: Any, shape: AttentionShape, dtype: jnp.dtype, page_
         layout = _chains(context, (3, 4), rows).attention_layout(jnp.array([[2, 0], [3, 1]], jnp.int32), context)
         return [tree_attention(queries, pending, pages, layout, backend=name) for name in (backend, "reference")]
 
-    return _relative_error(*both(*arrays))
+    return relative_error(*both(*arrays))
 
 
 def scan_error(backend: Any, shape: RecurrentShape) -> float:
@@ -57,7 +57,7 @@ def scan_error(backend: Any, shape: RecurrentShape) -> float:
         cases = ((12, False), (3, False), (3, True))
         return [jnp.stack([run(name, *case, *arrays) for case in cases]) for name in (backend, "reference")]
 
-    return _relative_error(*both(*arrays))
+    return relative_error(*both(*arrays))
 
 
 def matmul_error(dtype: jnp.dtype) -> float:
@@ -70,7 +70,7 @@ def matmul_error(dtype: jnp.dtype) -> float:
         return native.swiglu(native.matmul(normed, packed, rows, outputs=100, dtype=dtype), rows)
 
     gate, up = np.split(x / np.sqrt((x * x).mean(1, keepdims=True)) @ weight.astype(np.float32).T, 2, axis=1)
-    return _relative_error(gated_projection(x, native.pack_weight(weight)), gate / (1 + np.exp(-gate)) * up)
+    return relative_error(gated_projection(x, native.pack_weight(weight)), gate / (1 + np.exp(-gate)) * up)
 
 
 def experts_error(backend: Any, hidden: int, width: int, dtype: jnp.dtype) -> float:
@@ -90,7 +90,7 @@ def experts_error(backend: Any, hidden: int, width: int, dtype: jnp.dtype) -> fl
     pair = map(native.pack_weight, (weights, weights.swapaxes(1, 2))) if backend == "native" else (weights, weights)
     groups = zip(np.split(x.astype(np.float32), offsets[1:]), weights.astype(np.float32), strict=False)
     expected = np.concatenate([rows @ weight.T @ weight for rows, weight in groups])
-    return _relative_error(np.asarray(multiply(x, *pair))[:30], expected)
+    return relative_error(np.asarray(multiply(x, *pair))[:30], expected)
 
 
 def _chains(context: jax.Array, sizes: tuple[int, ...], rows: int) -> Forest:
@@ -102,6 +102,6 @@ def _random(dtype: jnp.dtype, *shapes: tuple[int, ...]) -> list[np.ndarray]:
     return [random.standard_normal(shape, np.float32).astype(dtype) for shape in shapes]
 
 
-def _relative_error(found: jax.Array | np.ndarray, expected: jax.Array | np.ndarray) -> float:
+def relative_error(found: jax.Array | np.ndarray, expected: jax.Array | np.ndarray) -> float:
     a, b = (np.asarray(array).astype(np.float32) for array in (found, expected))
     return float(np.linalg.norm(a - b) / np.linalg.norm(b))

@@ -1,7 +1,7 @@
 """The parts of a decoder. Activations stay in float32 and are rounded to the model's dtype to be multiplied."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -17,7 +17,7 @@ from forest_jax.models.weights import Part, WeightSpec
 from pallas_kernels import native
 from pallas_kernels.tree_attention.layout import precision_for
 
-_FLOAT32 = jnp.dtype("float32")
+_FLOAT32, _INT8 = jnp.dtype("float32"), jnp.dtype("int8")
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class Builder:
     dtype: jnp.dtype
     backends: Backends
     shards: Shards
+    int8: bool = False  # for the matrices of `Linear`
 
     @property
     def is_native(self) -> bool:
@@ -72,7 +73,9 @@ class Linear(nnx.Module):
         self.dtype, self.packed, self.shards = dtype or builder.dtype, builder.is_native, builder.shards
         spec = WeightSpec(tuple(parts), axes, self.dtype, self.shards.count, form="packed" if self.packed else "plain")
         (self.outputs, self.inputs), self.partial = spec.shard_shape, partial or spec.split_axis == 1
-        self.weight = nnx.Param(builder.fetch(spec))
+        int8, scales = builder.int8 and dtype is None, replace(spec, dtype=_FLOAT32, form="plain", quantised="scales")
+        self.weight = nnx.Param(builder.fetch(replace(spec, dtype=_INT8, quantised="values") if int8 else spec))
+        self.scales = nnx.Param(builder.fetch(scales)) if int8 else None
         self.bias = builder.parameter([bias_of(part) for part in parts], axes[0]) if bias else None
 
     @classmethod
@@ -83,22 +86,28 @@ class Linear(nnx.Module):
     def __call__(
         self, x: Float[Array, "rows inputs"], live_rows: Int[Array, ""], outputs: int | None = None
     ) -> Float[Array, "rows outputs"]:
-        """Rows from `live_rows` on are padding, which a kernel may skip. `outputs` keeps only the first columns."""
-        weight, outputs = self.weight.get_value(), outputs or self.outputs
-        if self.packed:
-            y = native.matmul(x, weight, live_rows, outputs=self.outputs, dtype=self.dtype)
+        """Rows from `live_rows` on are padding, which a kernel may skip. Only the first `outputs` are computed."""
+        weight, outputs = self.weight.get_value(), min(outputs or self.outputs, self.outputs)
+        if self.packed and self.scales is not None:
+            y = native.int8_matmul(x, weight, self.scales.get_value(), live_rows, outputs=outputs)
+        elif self.packed:
+            y = native.matmul(x, weight, live_rows, outputs=outputs, dtype=self.dtype)
         else:
-            y = lax.platform_dependent(x.astype(self.dtype), weight, cpu=_padded_product, default=_product)
+            # A compiler may copy a slice, which a vocabulary's few rows of padding are not worth.
+            weight = (weight[:outputs] if outputs < 0.9 * self.outputs else weight).astype(self.dtype)
+            y = lax.platform_dependent(x.astype(self.dtype), weight, cpu=_padded_product, default=_product)[:, :outputs]
+            y = y if self.scales is None else y * self.scales.get_value()[:outputs, 0]
         if self.bias is not None:
-            y += self.bias.get_value() * (self.shards.index == 0 if self.partial else 1)
-        return y[:, :outputs]
+            y += self.bias.get_value()[:outputs] * (self.shards.index == 0 if self.partial else 1)
+        return y
 
     def lookup(self, index: Int[Array, "rows"]) -> Float[Array, "rows inputs"]:
         """Rows of the weight, for use as an embedding."""
-        weight = self.weight.get_value()
+        weight, stored = self.weight.get_value(), self.dtype if self.scales is None else _INT8
         shard, index = jnp.divmod(jnp.clip(index, 0, self.outputs * self.shards.count - 1), self.outputs)
-        rows = native.weight_rows(weight, index, self.dtype)[:, : self.inputs] if self.packed else weight[index]
-        return self.shards.sum(jnp.where(shard[:, None] == self.shards.index, rows.astype(jnp.float32), 0))
+        rows = native.weight_rows(weight, index, stored)[:, : self.inputs] if self.packed else weight[index]
+        rows = rows.astype(jnp.float32) if self.scales is None else rows * self.scales.get_value()[index]
+        return self.shards.sum(jnp.where(shard[:, None] == self.shards.index, rows, 0))
 
 
 def add_up(term: Float[Array, "rows hidden"], shards: Shards, dtype: jnp.dtype) -> Float[Array, "rows hidden"]:

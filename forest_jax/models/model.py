@@ -67,13 +67,17 @@ class Model:
 
 @dataclass(frozen=True)
 class Loader:
-    """Loads models for one mesh and one choice of kernels. If `abstract`, it gives their shapes and reads no weight."""
+    """Loads models for one mesh and one choice of kernels.
+
+    If `abstract`, it gives their shapes and reads no weight. With `int8`, it rounds their matrices to 8 bits.
+    """
 
     mesh: Mesh
     page_size: int
     kernels: Mapping[str, str]
     progress: Progress = no_progress
     abstract: bool = False
+    int8: bool = False
 
     @property
     def device(self) -> jax.Device:
@@ -105,10 +109,10 @@ class Loader:
         identity: object,
     ) -> Module:
         """Pick the kernels and `make` a module on them. All hosts must have the same weights and `identity`."""
-        shards = Shards(needs.shards)
+        builder = functools.partial(Builder, dtype=needs.dtype, shards=Shards(needs.shards), int8=self.int8)
         if checkpoint is None:
             backends = select_backends(needs, self.device, self.kernels, trial=False)
-            return make(Builder(describe_weights(self.mesh), needs.architecture, needs.dtype, backends, shards))
+            return make(builder(describe_weights(self.mesh), needs.architecture, backends=backends))
         self.progress("Preparing kernels", 0, 1)
         backends = select_backends(needs, self.device, self.kernels)
         self.progress("Preparing kernels", 1, 1)
@@ -116,7 +120,7 @@ class Loader:
             identity = (identity, checkpoint.architecture, checkpoint.fingerprint(), needs.dtype, backends)
             hosts.require_same(self.mesh, "weights, dtype or kernels", identity)
         fetch = checkpoint.reader(self.mesh, functools.partial(self.progress, f"Loading {name}"))
-        return make(Builder(fetch, checkpoint.architecture, needs.dtype, backends, shards))
+        return make(builder(fetch, checkpoint.architecture, backends=backends))
 
     def _automatic_dtype(self, architecture: Architecture) -> str:
         """The checkpoint's own dtype, unless the device lacks it."""

@@ -55,6 +55,7 @@ class WeightSpec:
         experts: the length of a leading axis of experts, if there is one.
         form: how it is kept: as it is, with the last two axes swapped, or packed for the CPU kernels.
         offset: added to every value.
+        quantised: makes it a matrix's `values` in int8, or their `scales`: one for each row of each shard.
     """
 
     parts: tuple[Part, ...]
@@ -64,6 +65,7 @@ class WeightSpec:
     experts: int | None = None
     form: Literal["plain", "transposed", "packed"] = "plain"
     offset: float = 0
+    quantised: Literal["values", "scales"] | None = None
 
     @property
     def split_axis(self) -> int | None:
@@ -92,12 +94,13 @@ class WeightSpec:
     @property
     def shape(self) -> tuple[int, ...]:
         """Of all shards together, in any form but `packed`."""
-        sizes = [size * self.shards if axis == self.split_axis else size for axis, size in enumerate(self.shard_shape)]
+        of_shard = (self.shard_shape[0], 1) if self.quantised == "scales" else self.shard_shape
+        sizes = [size * self.shards if axis == self.split_axis else size for axis, size in enumerate(of_shard)]
         return self._in_form(tuple(sizes))
 
     def assemble(self, read: Read, shard: int) -> np.ndarray:
         """One device's shard, for which nothing else is read."""
-        weight = np.zeros(self.shard_shape, self.dtype)
+        weight = np.zeros(self.shard_shape, np.float32 if self.quantised else self.dtype)
         if self.experts:
             for index, matrix in enumerate(weight):
                 self._expert(shard * len(weight) + index)._fill(matrix, read, 0)
@@ -105,6 +108,9 @@ class WeightSpec:
             self._fill(weight, read, shard)
         if self.offset:
             weight += self.offset
+        if self.quantised:
+            scales = np.maximum(np.maximum(weight.max(1), -weight.min(1)), 1e-30)[:, None] / 127
+            weight = scales if self.quantised == "scales" else np.rint(weight / scales).astype(np.int8)
         if self.form == "packed":
             return native.pack_weight(weight)
         return np.ascontiguousarray(weight.swapaxes(-1, -2)) if self.form == "transposed" else weight

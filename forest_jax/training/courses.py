@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 
 from forest_jax.config import TrainingConfig
 from forest_jax.drafters.block.checkpoint import BlockSource
-from forest_jax.drafters.block.config import VOCABULARY_TENSORS, parse_block
+from forest_jax.drafters.block.config import VOCABULARY_TENSORS, Link, parse_block
 from forest_jax.drafters.paired import losses as paired
 from forest_jax.drafters.paired.config import parse_paired
 from forest_jax.drafters.paired.models import RANKED, build_model
@@ -58,6 +58,7 @@ class BlockCourse:
         start = BlockSource.inspect(settings.backbone, target) if settings.backbone else None
         self._settings, self._target, self._config = settings, target, new_config(settings, target, start)
         self._shape = parse_block(self._config, "training", len(target.architecture.layers))
+        self._link: Link | None
         self._borrowed, self._link = borrow_backbone(start, self._shape, settings) if start else ({}, None)
         self.taps, self.backbone = self._shape.taps, self._link.fingerprint if self._link else None
 

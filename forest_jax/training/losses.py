@@ -31,16 +31,18 @@ def evaluate(drafter: BlockDrafter, examples: Examples, decay: float, progress: 
 
     hidden = run_blocks(drafter.model.backbone, drafter.embed(parents[:, 0]), taps, examples.anchors)
     positions = drafter.read(hidden, jnp.int32(labels.shape[0]))
-    base, tokens = positions.logits, drafter.model.vocabulary.token_of(jnp.arange(shape.draft_vocab_size))
+    base, tokens = positions.logits, drafter.model.vocabulary.token_of(jnp.arange(positions.logits.shape[2]))
     if isinstance(head, SelectorShape):
-        listed, columns = lax.top_k(lax.stop_gradient(base), min(head.top_k, shape.draft_vocab_size))
+        listed, columns = lax.top_k(lax.stop_gradient(base), min(head.top_k, len(tokens)))
         positions = positions._replace(logits=listed, columns=columns)
     logits = _along_paths(drafter, positions, parents)
     offered = tokens if positions.columns is None else tokens[positions.columns]
 
     def teacher() -> Array:
         states = final[text, place[..., :-1]].reshape(labels.size, -1)
-        return jax.nn.softmax(drafter.mask(drafter.output(states, jnp.int32(labels.size)))).reshape(base.shape)
+        return jax.nn.softmax(drafter.mask(drafter.output(states, jnp.int32(labels.size), len(tokens)))).reshape(
+            base.shape
+        )
 
     losses = _cross_entropy(logits, offered, labels)
     if isinstance(head, SelectorShape):

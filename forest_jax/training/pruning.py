@@ -32,7 +32,7 @@ def fit_pruning(
     if not getattr(config.drafter, "graft", False):
         raise InputError("training.family=graft needs a drafter with drafter.graft=true")
     table, thresholds = (new_file(output, name) for name in ("table.safetensors", "prune.json"))
-    studio, depths = Studio(config, prompts, params, progress), sorted(getattr(config.drafter, "prune", 0) or _DEPTHS)
+    studio, depths = Studio(config, prompts, params, progress), sorted(getattr(config.drafter, "prune", ()) or _DEPTHS)
     whole = studio.drafter(prune={})
     committed, (confidence, levels), engine = studio.record(whole, functools.partial(_explore, depths=tuple(depths)))
     drafting, rest = studio.milliseconds(whole)
@@ -69,10 +69,7 @@ def _explore(
 ) -> tuple[Pool, Wrapped, Trees]:
     """The tree that pruning at each depth would give, and the whole one."""
     (drafted, retrieved), state = drafter.draft_both(state, batch)
-    depth = jnp.ones_like(drafted.parent)
-    for _ in range(drafted.max_depth):
-        above = jnp.take_along_axis(depth, jnp.maximum(drafted.parent, 0), axis=1)
-        depth = jnp.where(drafted.parent < 0, 1, above + 1)
+    depth = drafted.depth
     cut = [replace(drafted, priority=jnp.where(depth <= d, drafted.priority, -jnp.inf)) for d in depths]
     pools = [merge_equal(join(pool, retrieved), independent=True) for pool in (*cut, drafted)]
     confidence = jnp.stack([jnp.where(depth == d, jnp.exp(drafted.priority), 0).max(1) for d in depths], axis=1)

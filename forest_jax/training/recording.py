@@ -79,8 +79,8 @@ class Studio:
     ) -> None:
         if (mesh := pick_mesh(config.mesh)).size > 1:
             raise InputError(f"training.family={config.training.family} runs on one device")
-        if (nodes := config.forest.budget // config.engine.max_concurrency) < 1:
-            raise InputError("forest.budget must give each of engine.max_concurrency requests a node")
+        if (nodes := (config.forest.budget or 0) // config.engine.max_concurrency) < 1:
+            raise InputError("forest.budget must be a number that gives each of engine.max_concurrency requests a node")
         self._config, self._prompts, self._params, self._progress = config, prompts, params, progress
         self._nodes, self._target = nodes, setup.load_target(config, mesh, progress)
         self._weights: Weights | None = config.drafter.load(

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -111,7 +111,7 @@ def _regress(
         updates, moments = optimiser.update(gradient, state[1], state[0])
         return (optax.apply_updates(state[0], updates), moments), None
 
-    batches = random.integers(len(x), size=(settings.steps, _BATCH))
+    batches = jnp.asarray(random.integers(len(x), size=(settings.steps, _BATCH)))
     ((weight, bias), *later), _ = lax.scan(step, (start, optimiser.init(start)), batches)[0]
     return (weight / spread[:, None], bias - (mean / spread) @ weight), *later
 
@@ -125,7 +125,7 @@ def _explore(
     draws = jax.random.uniform(key, (patterns, requests, steps + 1))
     chosen = (draws[..., 1:] < draws[..., :1]).at[-1].set(True)
 
-    def build(carry: tuple[State, Array], calls: Array) -> tuple[tuple[State, Array], tuple[Pool, Trees]]:
+    def build(carry: tuple[State, Array], calls: Array) -> tuple[tuple[State, Array], Any]:
         progress, state = replace(drafter, calls=calls).build(carry[0], replace(batch, drafted=carry[1]))
         pool = progress.tree.pool()
         return (state, batch.length), (pool, Trees(best_paths(pool, nodes), (calls, progress.seen)))

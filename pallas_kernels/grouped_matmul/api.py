@@ -8,9 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from pallas_kernels import tiles as tile_sizes
 from pallas_kernels.tree_attention.layout import precision_for, split_into_tiles
-
-_TPU_WEIGHT_BLOCK_BYTES = 2 << 20
 
 
 def grouped_matmul(
@@ -65,8 +64,9 @@ def _megablox(x: Array, weights: Array, offsets: Array, transposed: bool, tile_s
         """Equal blocks of whole lanes."""
         return size if size <= most else 128 * math.ceil(size / math.ceil(size / most) / 128)
 
-    depth = block(x.shape[1], 1024)
-    width = block(weights.shape[2 if transposed else 1], _TPU_WEIGHT_BLOCK_BYTES // 1024 // x.dtype.itemsize)
+    wanted = tile_sizes.lookup("experts.tpu")  # for 16 bits
+    depth = block(x.shape[1], wanted["inputs"])
+    width = block(weights.shape[2 if transposed else 1], 2 * wanted["outputs"] // x.dtype.itemsize)
     padded, sizes = jnp.pad(x, ((0, -x.shape[0] % tile_size), (0, 0))), jnp.diff(offsets).astype(jnp.int32)
     with jax.default_matmul_precision(precision_for(x.dtype).name.lower()):
         y = gmm(

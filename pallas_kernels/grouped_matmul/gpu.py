@@ -9,9 +9,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 from jaxtyping import Array, Float, Int
 
+from pallas_kernels import tiles as tile_sizes
 from pallas_kernels.tree_attention.layout import Tiles, precision_for, split_into_tiles
-
-_OUTPUTS = 64
 
 
 def multiply(
@@ -25,7 +24,11 @@ def multiply(
 ) -> Float[Array, "rows outputs"]:
     """Tiles never span two groups."""
     (rows, inputs), outputs = x.shape, weights.shape[2 if transposed else 1]
-    depth = 16 if x.dtype == jnp.float32 else 128  # float32 is multiplied from registers
+    sizes = tile_sizes.lookup("experts.gpu")
+    width, depth = (
+        sizes["outputs"],
+        16 if x.dtype == jnp.float32 else sizes["inputs"],
+    )  # float32 is multiplied from registers
 
     def kernel(x: Any, weights: Any, tiles: Tiles, y: Any) -> None:
         block, tile = pl.program_id(0), pl.program_id(1)
@@ -33,7 +36,7 @@ def multiply(
         @pl.when(tiles.size[tile] > 0)
         def _() -> None:
             row, live = pl.ds(tiles.first[tile], tile_size), jnp.arange(tile_size, dtype=jnp.int32) < tiles.size[tile]
-            column, wanted = _span(block, _OUTPUTS, outputs)
+            column, wanted = _span(block, width, outputs)
 
             def step(index: Array, total: Array) -> Array:
                 inner, held = _span(index, depth, inputs)
@@ -47,15 +50,17 @@ def multiply(
                 dimensions = (((1,), (0 if transposed else 1,)), ((), ()))
                 return total + lax.dot_general(left, right, dimensions, precision_for(x.dtype), jnp.float32)
 
-            total = lax.fori_loop(0, pl.cdiv(inputs, depth), step, jnp.zeros((tile_size, _OUTPUTS), jnp.float32))
+            total = lax.fori_loop(0, pl.cdiv(inputs, depth), step, jnp.zeros((tile_size, width), jnp.float32))
             pltriton.store(y.at[row, column], total, mask=live[:, None] & wanted[None])
 
     tiles = split_into_tiles(offsets, rows, tile_size)
+    moved = (min(rows, len(weights)) * inputs * outputs + x.size) * x.dtype.itemsize + 4 * rows * outputs
     return pl.pallas_call(
         kernel,
         out_shape=jax.ShapeDtypeStruct((rows, outputs), jnp.float32),
-        grid=(pl.cdiv(outputs, _OUTPUTS), tiles.size.shape[0]),
+        grid=(pl.cdiv(outputs, width), tiles.size.shape[0]),
         compiler_params=pltriton.CompilerParams(num_warps=4, num_stages=3),
+        cost_estimate=pl.CostEstimate(flops=2 * x.size * outputs, transcendentals=0, bytes_accessed=moved),
         interpret=interpret,
         name="grouped_matmul",
     )(x, weights, tiles)

@@ -24,10 +24,10 @@ def pack_weight(
 ) -> Shaped[np.ndarray, "*groups panels steps 32 pair"]:
     """Reorder a matrix so that `matmul` reads it as one stream, padding with zeros.
 
-    bfloat16 keeps two neighbouring inputs together, as the dot-product instruction takes them. 16-bit weights
-    are returned as their bits, which XLA never converts or copies on its own.
+    bfloat16 keeps two neighbouring inputs together and int8 four, as the dot-product instructions take them. 16-bit
+    weights are returned as their bits, which XLA never converts or copies on its own.
     """
-    (*groups, outputs, inputs), pair = weight.shape, 2 if weight.dtype == jnp.bfloat16 else 1
+    (*groups, outputs, inputs), pair = weight.shape, {"bfloat16": 2, "int8": 4}.get(weight.dtype.name, 1)
     bits = weight.view(np.uint16) if weight.dtype.itemsize == 2 else weight
     if outputs % _PANEL or inputs % pair:
         bits = np.pad(bits, [*[(0, 0)] * len(groups), (0, -outputs % _PANEL), (0, -inputs % pair)])
@@ -63,10 +63,24 @@ def matmul(
 ) -> Float[Array, "rows outputs"]:
     """`x.astype(dtype) @ weight.T`, accumulated and returned in float32.
 
-    Rows from `live_rows` on cost nothing and give zeros. A row's result does not depend on the other rows.
+    Rows from `live_rows` on cost nothing and give zeros, and outputs past `outputs` cost nothing either. A row's
+    result does not depend on the other rows.
     """
     call = jax.ffi.ffi_call(target_name("matmul"), jax.ShapeDtypeStruct((x.shape[0], outputs), jnp.float32))
     return call(x.astype(jnp.float32), packed, live_rows.astype(jnp.int32), format=_format(dtype))
+
+
+def int8_matmul(
+    x: Float[Array, "rows inputs"],
+    packed: Int[Array, "panels steps 32 4"],
+    scales: Float[Array, "all_outputs 1"],
+    live_rows: Int[Array, ""],
+    *,
+    outputs: int,
+) -> Float[Array, "rows outputs"]:
+    """`matmul` with `weight * scales`. Where the processor has VNNI, blocks of x are rounded to 8 bits too."""
+    call = jax.ffi.ffi_call(target_name("int8_matmul"), jax.ShapeDtypeStruct((x.shape[0], outputs), jnp.float32))
+    return call(x.astype(jnp.float32), packed, scales, live_rows.astype(jnp.int32))
 
 
 def grouped_matmul(

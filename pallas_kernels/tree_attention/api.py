@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import Literal, get_args
 
 import jax
@@ -9,11 +10,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Shaped
 
-from pallas_kernels import native
+from pallas_kernels import native, tiles
 from pallas_kernels.tree_attention import reference
 from pallas_kernels.tree_attention.layout import TreeLayout
 
 Backend = Literal["reference", "native", "tpu", "gpu", "tpu_interpret", "gpu_interpret"]
+AttentionBackend = Literal[Backend, "hopper", "hopper_interpret"]
 
 _PALLAS_HEAD_SIZES = (64, 128, 256)
 
@@ -26,7 +28,7 @@ def tree_attention(
     *,
     scale: float | None = None,
     window: int | None = None,
-    backend: Backend = "reference",
+    backend: AttentionBackend = "reference",
 ) -> Float[Array, "queries heads head_dim"]:
     """Attend to committed pages and to visible pending keys. Nothing is written.
 
@@ -60,10 +62,10 @@ def tree_attention(
     return _implementation(backend)(queries, pending, pages, layout, head_dim**-0.5 if scale is None else scale, window)
 
 
-def unsupported(backend: Backend, head_dim: int, page_size: int, dtype: jnp.dtype) -> str | None:
+def unsupported(backend: AttentionBackend, head_dim: int, page_size: int, dtype: jnp.dtype) -> str | None:
     """Why a back end cannot take these sizes, or None if it can."""
-    if backend not in get_args(Backend):
-        return f"unknown attention back end {backend!r}; choose from {', '.join(get_args(Backend))}"
+    if backend not in get_args(AttentionBackend):
+        return f"unknown attention back end {backend!r}; choose from {', '.join(get_args(AttentionBackend))}"
     if backend == "reference":
         return None
     if dtype not in (jnp.bfloat16, jnp.float16, jnp.float32):
@@ -76,7 +78,21 @@ def unsupported(backend: Backend, head_dim: int, page_size: int, dtype: jnp.dtyp
         return f"the {backend} attention kernel needs a page size that is a power of two from 16, not {page_size}"
     if backend.startswith("tpu") and dtype == jnp.float16:
         return "the tpu attention kernel does not support float16"
+    if backend.startswith("hopper") and (dtype == jnp.float32 or page_size < 64 or jax.__version_info__ < (0, 12)):
+        return "the hopper attention kernel needs a 16-bit dtype, a page size from 64, and JAX 0.12 or newer"
     return None
+
+
+def is_hopper(device: jax.Device) -> bool:
+    """Whether it has the instructions of the `hopper` back end."""
+    return device.platform == "gpu" and str(getattr(device, "compute_capability", "")) == "9.0"
+
+
+def prefers_hopper(device: jax.Device) -> bool:
+    """If tuning found it faster than the Triton kernel, or JAX no longer has Triton."""
+    if not is_hopper(device):
+        return False
+    return tiles.lookup("attention", device.device_kind) == "hopper" or not find_spec("jax.experimental.pallas.triton")
 
 
 def preferred_backend(device: jax.Device) -> Backend:
@@ -90,7 +106,7 @@ def preferred_backend(device: jax.Device) -> Backend:
     return "gpu" if major.isdigit() and int(major) >= 8 else "reference"
 
 
-def _implementation(backend: Backend) -> Callable[..., Array]:
+def _implementation(backend: AttentionBackend) -> Callable[..., Array]:
     if backend == "reference":
         return reference.attend
     if backend == "native":
@@ -100,6 +116,10 @@ def _implementation(backend: Backend) -> Callable[..., Array]:
         from pallas_kernels.tree_attention import tpu
 
         return functools.partial(tpu.attend, interpret=backend != "tpu")
+    if backend.startswith("hopper"):
+        from pallas_kernels.tree_attention import hopper
+
+        return functools.partial(hopper.attend, interpret=backend != "hopper")
     from pallas_kernels.tree_attention import gpu
 
     return functools.partial(gpu.attend, interpret=backend != "gpu")

@@ -15,10 +15,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 from jaxtyping import Array, Float
 
+from pallas_kernels import tiles as tile_sizes
 from pallas_kernels.tree_attention.flash import Softmax
 from pallas_kernels.tree_attention.layout import (
     Tiles,
     TreeLayout,
+    attention_work,
     first_visible_token,
     split_into_tiles,
     tile_rows,
@@ -43,13 +45,14 @@ def tune(queries: Array, pages: Array, layout: TreeLayout) -> Tuning:
     (requests, max_pages), page_size = layout.page_table.shape, pages.shape[1]
     kv_heads = pages.shape[2] // (2 * head_dim)
     group, row_bytes = heads // kv_heads, head_dim * queries.dtype.itemsize
-    largest = max(16, min(128, 32768 // row_bytes)) if queries.dtype != jnp.float32 else 16
+    sizes = tile_sizes.lookup("attention.gpu")
+    largest = max(16, min(sizes["queries"], 32768 // row_bytes)) if queries.dtype != jnp.float32 else 16
     tree = 1 if count <= requests else min(2 * pl.cdiv(count, requests), count)
     tile_size = min(max(pl.next_power_of_2(tree * group), 16), largest)
     warps = 8 if tile_size * head_dim > 8192 else 4
     programs = kv_heads * max(min(requests, count), pl.cdiv(count * group, tile_size))
     splits = max(1, min(_WARPS_TO_FILL // (programs * warps), max_pages * page_size // 256, 16))
-    block = min(page_size, 64, max(16, 16384 // row_bytes))
+    block = min(page_size, sizes["keys"], max(16, 16384 // row_bytes))
     return Tuning(tile_size, block, splits, warps, stages=3 if warps == 8 and row_bytes <= 256 else 2)
 
 
@@ -62,12 +65,11 @@ def attend(
     window: int | None,
     *,
     interpret: bool,
-    tuning: Tuning | None = None,
 ) -> Float[Array, "queries heads head_dim"]:
     """Run the kernel, and merge the splits."""
     count, heads, head_dim = queries.shape
     kv_heads = pending.shape[1] // (2 * head_dim)
-    group, tuning = heads // kv_heads, tuning or tune(queries, pages, layout)
+    group, tuning = heads // kv_heads, tune(queries, pages, layout)
     tiles = split_into_tiles(layout.query_offsets * group, count * group, tuning.tile_size)
     first_token = first_visible_token(layout, tile_rows(tiles, tuning.tile_size, count * group) // group, window)
     partial_dtype = queries.dtype if tuning.splits == 1 else jnp.float32
@@ -79,6 +81,7 @@ def attend(
         ],
         grid=(kv_heads, tuning.splits, tiles.size.shape[0]),
         compiler_params=pltriton.CompilerParams(num_warps=tuning.warps, num_stages=tuning.stages),
+        cost_estimate=pl.CostEstimate(**attention_work(queries, pending, pages, layout)),
         interpret=interpret,
         name="tree_attention",
     )(queries.reshape(-1, head_dim), pending, pages, layout, tiles, first_token)

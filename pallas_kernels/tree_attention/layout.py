@@ -101,6 +101,16 @@ def first_visible_token(
     return jnp.maximum(earliest - window + 1, 0)
 
 
+def attention_work(queries: Array, pending: Array, pages: Array, layout: TreeLayout) -> dict[str, int]:
+    """The fields of a `CostEstimate`. Contexts are not known when compiling, so it takes them to fill their pages."""
+    (count, heads, head_dim), (requests, max_pages) = queries.shape, layout.page_table.shape
+    active = min(requests, count)
+    tokens = min(active * max_pages, len(pages)) * pages.shape[1] + len(pending)
+    scores = count * heads * -(-tokens // active)
+    moved = (tokens * pending.shape[1] + 2 * queries.size) * queries.dtype.itemsize
+    return {"flops": 4 * scores * head_dim, "transcendentals": scores, "bytes_accessed": moved}
+
+
 def precision_for(dtype: jnp.dtype) -> lax.Precision:
     """Accelerators multiply float32 at reduced precision unless asked not to."""
     return lax.Precision.HIGHEST if dtype == jnp.float32 else lax.Precision.DEFAULT

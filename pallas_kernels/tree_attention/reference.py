@@ -5,9 +5,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Shaped
 
+from pallas_kernels import tiles as tile_sizes
 from pallas_kernels.tree_attention.layout import MASKED, TreeLayout, precision_for, split_into_tiles, tile_rows, untile
-
-_KEYS_PER_STEP = 128
 
 _Softmax = tuple[Array, Array, Array]  # running maximum, denominator and numerator
 
@@ -21,7 +20,7 @@ def attend(
     window: int | None,
 ) -> Float[Array, "queries heads head_dim"]:
     """Online softmax over blocks of keys, so that cost follows the longest context in use."""
-    count, heads, head_dim = queries.shape
+    (count, heads, head_dim), per_step = queries.shape, tile_sizes.lookup("attention.reference")["keys"]
     page_size, kv_heads = pages.shape[1], pending.shape[1] // (2 * head_dim)
     tile_size = min(-(-count // layout.context_length.shape[0]), 64)
     tiles = split_into_tiles(layout.query_offsets, count, tile_size)
@@ -35,13 +34,13 @@ def attend(
         return jnp.abs(position - key_position[:, None]) < window if window else jnp.array(True)
 
     def committed_step(step: Array, state: _Softmax) -> _Softmax:
-        token = step * _KEYS_PER_STEP + jnp.arange(_KEYS_PER_STEP)[None]
+        token = step * per_step + jnp.arange(per_step)[None]
         held = jnp.minimum(token, jnp.maximum(context - 1, 0))
         block = pages[layout.page_table[tiles.request[:, None], held // page_size], held % page_size]
         visible = (token < context)[:, None] & in_window(token)
         return _accumulate(state, tiled, block, visible, scale)
 
-    pending_per_step = min(_KEYS_PER_STEP, -(-pending.shape[0] // layout.context_length.shape[0]))
+    pending_per_step = min(per_step, -(-pending.shape[0] // layout.context_length.shape[0]))
 
     def pending_step(step: Array, state: _Softmax) -> _Softmax:
         key = first_key + step * pending_per_step + jnp.arange(pending_per_step)
@@ -51,7 +50,7 @@ def attend(
 
     zeros = jnp.zeros((*tiled.shape[:-1], 1), jnp.float32)
     state = (zeros + MASKED, zeros, jnp.zeros(tiled.shape, jnp.float32))
-    state = lax.fori_loop(0, -(-context.max() // _KEYS_PER_STEP), committed_step, state)
+    state = lax.fori_loop(0, -(-context.max() // per_step), committed_step, state)
     _, denominator, numerator = lax.fori_loop(
         0, -(-(last_key - first_key).max() // pending_per_step), pending_step, state
     )

@@ -15,12 +15,20 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float
 
+from pallas_kernels import tiles as tile_sizes
 from pallas_kernels.tree_attention.flash import Softmax
-from pallas_kernels.tree_attention.layout import TreeLayout, first_visible_token, split_into_tiles, tile_rows, untile
+from pallas_kernels.tree_attention.layout import (
+    TreeLayout,
+    attention_work,
+    first_visible_token,
+    split_into_tiles,
+    tile_rows,
+    untile,
+)
 
 _LANES = 128
 _SUBLANES = 8
-_BUFFER_BYTES = 2 << 20
+_ROW_BYTES = 4096  # of keys and values, for which the sizes are given; wider rows get shorter blocks
 
 
 class _Spans(NamedTuple):
@@ -49,10 +57,9 @@ def attend(
     _, page_size, kv_width = pages.shape
     kv_heads = kv_width // (2 * head_dim)
     group, width = heads // kv_heads, max(head_dim, _LANES)
-    tile_size = _tile_size(count, layout.context_length.shape[0], group)
-    block = max(
-        page_size, _LANES, min(512, pl.next_power_of_2(_BUFFER_BYTES // (kv_width * pages.dtype.itemsize) + 1) // 2)
-    )
+    sizes, row_bytes = tile_sizes.lookup("attention.tpu"), max(kv_width * pages.dtype.itemsize, _ROW_BYTES)
+    tile_size = _tile_size(count, layout.context_length.shape[0], sizes["queries"] // group)
+    block = max(page_size, _LANES, pl.next_power_of_2(sizes["keys"] * _ROW_BYTES // row_bytes + 1) // 2)
 
     tiles = split_into_tiles(layout.query_offsets, count, tile_size)
     rows = tile_rows(tiles, tile_size, count)
@@ -110,6 +117,7 @@ def attend(
         compiler_params=pltpu.CompilerParams(
             dimension_semantics=("arbitrary",), vmem_limit_bytes=max(2 * vmem_bytes, 16 << 20)
         ),
+        cost_estimate=pl.CostEstimate(**attention_work(queries, pending, pages, layout)),
         interpret=pltpu.InterpretParams(detect_races=True) if interpret else False,
         name="tree_attention",
     )(
@@ -125,9 +133,9 @@ def attend(
     return untile(output.reshape(tile_count, tile_size, heads, head_dim), rows, count)
 
 
-def _tile_size(count: int, requests: int, group: int) -> int:
+def _tile_size(count: int, requests: int, wanted: int) -> int:
     """Rows for a tree four times the average, within what the registers serve well."""
-    most = min(max(256 // group, 16), 128)
+    most = min(max(wanted, 16), 128)
     return pl.cdiv(min(4 * pl.cdiv(count, requests), count, most), _SUBLANES) * _SUBLANES
 
 

@@ -15,12 +15,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 from jaxtyping import Array, Float
 
-from pallas_kernels.tree_scan.layout import Operands, Records, ScanLayout
+from pallas_kernels import tiles as tile_sizes
+from pallas_kernels.tree_scan.layout import Operands, Records, ScanLayout, scan_work
 from pallas_kernels.tree_scan.tile import Solver, Tile
 
 _TILE_SIZE = 16  # the least that the tensor cores take
-_STRIP_ELEMENTS = 8192  # of the state, in one program's registers
-_COLUMNS = 32  # of keys and state in one product
 
 
 def scan(
@@ -28,7 +27,9 @@ def scan(
 ) -> tuple[Float[Array, "heads rows value_dim"], Float[Array, "heads rows value_dim"]]:
     """The outputs and the updates."""
     result = jax.ShapeDtypeStruct(operands.values.shape, jnp.float32)
-    return _launch(_scan_kernel, "tree_scan", state, layout, interpret, out_shape=(result, result))(operands)
+    cost = pl.CostEstimate(**scan_work(operands.keys, state, layout, _TILE_SIZE, commit=False))
+    options = {"out_shape": (result, result), "cost_estimate": cost}
+    return _launch(_scan_kernel, "tree_scan", state, layout, interpret, **options)(operands)
 
 
 def commit(
@@ -36,7 +37,8 @@ def commit(
 ) -> Float[Array, "slots heads value_dim key_dim"]:
     """Fold in all rows, in place."""
     options = {"out_shape": jax.ShapeDtypeStruct(state.shape, jnp.float32), "input_output_aliases": {0: 0}}
-    return _launch(_commit_kernel, "scan_commit", state, layout, interpret, **options)(records)
+    cost = pl.CostEstimate(**scan_work(records.keys, state, layout, _TILE_SIZE, commit=True))
+    return _launch(_commit_kernel, "scan_commit", state, layout, interpret, cost_estimate=cost, **options)(records)
 
 
 class _Program(NamedTuple):
@@ -80,7 +82,7 @@ class _Program(NamedTuple):
         """Every warp holds the whole of one factor. Only a real loop over its columns keeps that from spilling."""
         if not callable(rows):
             return [self.solver.dot(self.load(source, first), rows, -1) for source in sources]
-        width = min(sources[0].shape[2], _COLUMNS)
+        width = min(sources[0].shape[2], tile_sizes.lookup("scan.gpu")["columns"])
 
         def products(index: Array | int) -> list[Array]:
             columns = pl.ds(index * width, width)
@@ -103,7 +105,7 @@ def _launch(
 ) -> Callable[[Any], Any]:
     _, heads, value_dim, key_dim = state.shape
     # A chain carries its strip from tile to tile, which leaves the registers room for half as much.
-    width = min(value_dim, _STRIP_ELEMENTS // (2 if layout.chains else 1) // key_dim)
+    width = min(value_dim, tile_sizes.lookup("scan.gpu")["strip"] // (2 if layout.chains else 1) // key_dim)
     # Three passes on the tensor cores give float32's accuracy. Only a GPU has that algorithm.
     precision = lax.Precision.HIGHEST if interpret else lax.DotAlgorithmPreset.TF32_TF32_F32_X3
 

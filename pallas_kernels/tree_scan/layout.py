@@ -69,3 +69,15 @@ class Operands(NamedTuple):
     values: Float[Array, "heads rows value_dim"]
     log_decay: Float[Array, "heads rows"]
     beta: Float[Array, "heads rows"] | None
+
+
+def scan_work(keys: Array, state: Array, layout: ScanLayout, tile_size: int, *, commit: bool) -> dict[str, int]:
+    """The fields of a `CostEstimate`, if every request has rows. A scan counts the delta rule's products."""
+    (_, rows, _), (_, heads, value_dim, key_dim) = keys.shape, state.shape
+    states, of_values = min(len(layout.slot), rows) * heads * value_dim * key_dim, heads * rows * value_dim
+    with_state, within_tiles = 2 * of_values * key_dim, 4 * heads * rows * tile_size * (key_dim + value_dim)
+    if commit:
+        flops, moved = with_state + states, 2 * states + keys.size + of_values
+    else:
+        flops, moved = (2 + layout.chains) * with_state + within_tiles, states + 2 * keys.size + 3 * of_values
+    return {"flops": flops, "transcendentals": heads * rows * (1 if commit else tile_size), "bytes_accessed": 4 * moved}

@@ -15,10 +15,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float
 
-from pallas_kernels.tree_scan.layout import Operands, Records, ScanLayout
+from pallas_kernels import tiles as tile_sizes
+from pallas_kernels.tree_scan.layout import Operands, Records, ScanLayout, scan_work
 from pallas_kernels.tree_scan.tile import Solver, Tile
 
-_MOST_HEADS = 8  # their arithmetic is unrolled
 _SCRATCH_BYTES = 16 << 20
 
 
@@ -48,7 +48,9 @@ def scan(
         scratch += [pltpu.VMEM((grid.tiles, grid.group, *shape), jnp.float32) for shape in shapes]
     result = jax.ShapeDtypeStruct(tiled.values.shape, jnp.float32)
     kernel = functools.partial(_scan_kernel, chains=layout.chains)
-    call = grid.call(kernel, "tree_scan", specs, [specs[0].values] * 2, [scratch], interpret, out_shape=[result] * 2)
+    cost = pl.CostEstimate(**scan_work(operands.keys, state, layout, grid.size, commit=False))
+    options: dict[str, Any] = {"out_shape": [result] * 2, "cost_estimate": cost}
+    call = grid.call(kernel, "tree_scan", specs, [specs[0].values] * 2, [scratch], interpret, **options)
     outputs, updates = call(_steps(layout, grid, state.shape[0]), state, tiled, end)
     return outputs[:, : layout.end.shape[0]], updates[:, : layout.end.shape[0]]
 
@@ -59,7 +61,8 @@ def commit(
     """Fold in all rows, in place."""
     grid = _Grid.plan(state, records.keys, layout)
     tiled, specs = grid.blocks((records, layout.end[None]))
-    options = {"out_shape": jax.ShapeDtypeStruct(state.shape, jnp.float32)}
+    cost = pl.CostEstimate(**scan_work(records.keys, state, layout, grid.size, commit=True))
+    options = {"out_shape": jax.ShapeDtypeStruct(state.shape, jnp.float32), "cost_estimate": cost}
     aliases = {len(_Steps._fields): 0}
     call = grid.call(_commit_kernel, "scan_commit", specs, grid.state_spec, [], interpret, aliases, **options)
     return call(_steps(layout, grid, state.shape[0]), state, *tiled)
@@ -78,7 +81,8 @@ class _Grid(NamedTuple):
     def plan(cls, state: Array, keys: Array, layout: ScanLayout) -> "_Grid":
         (_, heads, value_dim, key_dim), (key_heads, rows, _) = state.shape, keys.shape
         size, sharing = layout.tile_size(8, 64), heads // key_heads
-        most = _MOST_HEADS if layout.chains else min(_SCRATCH_BYTES // (4 * rows * (key_dim + value_dim)), _MOST_HEADS)
+        most = tile_sizes.lookup("scan.tpu")["heads"]  # their arithmetic is unrolled
+        most = most if layout.chains else min(_SCRATCH_BYTES // (4 * rows * (key_dim + value_dim)), most)
         group = max(n for n in range(1, max(most, 1) + 1) if heads % n == 0 and 0 in (n % sharing, sharing % n))
         tiles = pl.cdiv(rows, size)
         return cls(size, tiles, min(layout.slot.shape[0], rows) + tiles - 1, group, state.shape)

@@ -99,5 +99,6 @@ def test_attention(chip, rows, requests, heads, kv_heads, head_dim, page_size, d
     width = 2 * kv_heads * head_dim
     arrays = [jax.ShapeDtypeStruct(s, dtype) for s in ((rows, heads, head_dim), (rows, width), (512, page_size, width))]
     abstract_layout = jax.eval_shape(layout, np.zeros((requests, 64), np.int32), np.zeros(requests, np.int32))
-    attend = functools.partial(tree_attention, window=window, backend=backend_for(chip))
-    assert kernel_calls(compile_for(chip, attend, *arrays, abstract_layout)) == {"tree_attention": 1}
+    for backend in [backend_for(chip), *["hopper"] * (chip == "h100" and dtype != "float32" and page_size >= 64)]:
+        attend = functools.partial(tree_attention, window=window, backend=backend)
+        assert kernel_calls(compile_for(chip, attend, *arrays, abstract_layout)) == {"tree_attention": 1}

@@ -1,7 +1,10 @@
+import http.server
 import json
+import threading
 
 import pytest
 
+from forest_jax.cli import bench
 from forest_jax.cli.main import main
 from forest_jax.engine.trial import loops
 from tests.tiny import random_prompts
@@ -11,6 +14,7 @@ from tests.tiny import random_prompts
 def arguments(tmp_path, tiny, monkeypatch):
     monkeypatch.chdir(tmp_path)
     config = {"target": {"model": tiny}, "drafter": {"kind": "retrieval", "depth": 3}, "sampling": {"max_tokens": 40}}
+    config["forest"] = {"budget": 15}
     (tmp_path / "run.yaml").write_text(json.dumps(config))
     (tmp_path / "$a$.jsonl").write_text("".join(json.dumps({"prompt_token_ids": p}) + "\n" for p in random_prompts(4)))
     return ["bench", "--config", "run.yaml", "--prompts", "$a$.jsonl"]
@@ -43,6 +47,50 @@ def test_other_configs_as_arms(arguments, tmp_path):
     assert deep["tokens_per_round"] > 2 > idle["tokens_per_round"] == plain["tokens_per_round"]
     assert (deep["budget"], deep["looping_answers"], deep["tokens_per_round_without_loops"]) == (3, 4, None)
     assert report["with"]["idle.yaml"]["forest"]["threshold"] == 1
+
+
+class Parrot(http.server.BaseHTTPRequestHandler):
+    """Answers every prompt with three tokens, and says that those were four."""
+
+    bodies = []  # noqa: RUF012
+
+    def do_GET(self):
+        self.reply(json.dumps({"data": [{"id": "parrot"}]} if self.path == "/v1/models" else {}))
+
+    def do_POST(self):
+        self.bodies.append((self.path, json.loads(self.rfile.read(int(self.headers["Content-Length"])))))
+        chunks = [{"choices": [{"text": "a"}]}] * 3 + [{"choices": [], "usage": {"completion_tokens": 4}}]
+        self.reply("".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks) + "data: [DONE]\n\n")
+
+    def reply(self, text):
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+
+def test_peers_and_poisson_arrivals(arguments, tmp_path, capsys):
+    pytest.importorskip("transformers")
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Parrot) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/v1"
+        flags = ["--arms=plain", "--budgets=3", "--concurrency=2", "--repeats=1", "--rate=50", "--peer=transformers"]
+        statuses = [main([*arguments, *flags, "--peer", base]) for base in (url, url[:-3])]
+        server.shutdown()
+    assert statuses == [0, 2]
+    assert "should end in /v1" in capsys.readouterr().err
+    rows = json.loads((tmp_path / "bench.json").read_text())["results"]
+    assert [(row["arm"], row["same_as_plain"]) for row in rows] == [
+        ("plain", 1),
+        ("budget 3", 1),
+        (url, 0),
+        ("transformers", 1),
+    ]
+    for row in rows:
+        for key in ("first_token_milliseconds", "per_token_milliseconds"):
+            assert 0 < row[key]["median"] <= row[key]["p99"]
+    assert rows[2]["tokens_per_second"] < 4 * 4 / bench._poisson(50, 4)[-1]  # no request is sent before its time
+    assert [path for path, _ in Parrot.bodies] == ["/v1/chat/completions"] * 2 + ["/v1/completions"] * 4
+    assert {"model": "parrot", "temperature": 0, "max_tokens": 40}.items() <= Parrot.bodies[-1][1].items()
 
 
 def test_what_counts_as_a_loop():

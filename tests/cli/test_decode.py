@@ -21,6 +21,7 @@ def config(tmp_path, tiny_drafter):
     sections = {
         "target": {"model": "target"},
         "drafter": {"kind": "lm", "model": tiny_drafter},
+        "forest": {"budget": 15},
         "sampling": {"max_tokens": 8},
     }
     (tmp_path / "run.yaml").write_text(yaml.safe_dump(sections))
@@ -95,10 +96,10 @@ def assert_refused(capsys, arguments, cause):
         ("forest.budjet=3", "forest.budjet: unknown key; did you mean 'budget'?"),
         ("samplng.seed=3", "samplng: unknown key; did you mean 'sampling'?"),
         ("drafter.dept=3", "drafter.dept: unknown key; did you mean 'depth'?"),
-        ("drafter.successors=3", "drafter.successors: unknown key"),
+        ("drafter.successors=3", "drafter.successors: needs drafter.graft=true"),
         ("drafter.kind=retreival", "did you mean 'retrieval'?"),
         ("forest.budget=-1", "forest.budget: Input should be greater than or equal to 0, not -1"),
-        ("forest.budget=auto", "needs a number of nodes"),
+        ("forest.budget=many", "forest.budget"),
         ("forest.budget=yes", "forest.budget: cannot be true"),
         ("forest=3", "forest: must be a mapping"),
         ("sampling.temperature=.nan", "sampling.temperature"),

@@ -71,6 +71,7 @@ def test_overrides(tmp_path):
     assert load("drafter.width=2", "drafter.kind=retrieval").drafter.model_dump(exclude_unset=True) == {
         "kind": "retrieval",
         "width": 2,
+        "calibrate": True,
     }
     assert [load(f"sampling.stop={stop}").sampling.stop for stop in ("###", "Q:", '["\\n", a]')] == [
         ("###",),

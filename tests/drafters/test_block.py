@@ -249,7 +249,7 @@ def test_on_a_mesh(target, tmp_path, family, data, tensor):
 def test_a_useless_drafter_gets_one_warning(target, tmp_path, caplog):
     drafter = {"kind": "block", "model": write_drafter(tmp_path, "dspark"), "depth": 1, "children": 1}
     chat = {"template": True, "variables": {"enable_thinking": True}}
-    engine = Engine(target().model, {"drafter": drafter, "engine": ENGINE, "chat": chat})
+    engine = Engine(target().model, {"drafter": drafter, "forest": {"budget": 15}, "engine": ENGINE, "chat": chat})
     engine.generate(PROMPTS * 3, SamplingParams(max_tokens=30))
     assert engine.report()["chat"] == chat
     assert len(caplog.messages) == 1

@@ -36,7 +36,10 @@ def test_certain_and_impossible_edges():
 
 def test_an_overconfident_drafter_is_corrected_from_the_edges_below_accepted_nodes(tiny, tiny_drafter, plain):
     drafter = {"kind": "lm", "model": tiny_drafter, "depth": 3, "width": 2, "sharpness": 8, "calibrate": True}
-    engine = Engine(load_model(tiny), {"drafter": drafter, "engine": {"page_size": 4, "prefill_chunk": 16}})
+    engine = Engine(
+        load_model(tiny),
+        {"drafter": drafter, "forest": {"budget": 15}, "engine": {"page_size": 4, "prefill_chunk": 16}},
+    )
     runner, seen = engine._loop.runner, []
 
     def spy(shape, name, stage, *arguments, **options):

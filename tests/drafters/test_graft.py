@@ -60,7 +60,9 @@ def test_a_pruned_beam_skips_its_passes_and_merges_with_retrieval(tiny, tiny_dra
 
     monkeypatch.setattr(LMDrafter, "_expand", counted)
     drafter = {"kind": "lm", "model": tiny_drafter, "depth": 5, "width": 2, "stop_below": 0, "graft": True}
-    engine = Engine(load_model(tiny), {"drafter": drafter | {"prune": prune}, "engine": ENGINE})
+    engine = Engine(
+        load_model(tiny), {"drafter": drafter | {"prune": prune}, "forest": {"budget": 15}, "engine": ENGINE}
+    )
     grafted = engine._loop.runner.models.drafter.tree
     retrieve = jax.jit(lambda table, batch: grafted.retrieval.draft(table, batch)[0])
 
@@ -89,7 +91,7 @@ def test_a_pruned_beam_skips_its_passes_and_merges_with_retrieval(tiny, tiny_dra
 
 def test_a_saved_table_serves_another_engine(tiny, tmp_path, make_engine):
     prompts, table = random_prompts(2), tmp_path / "table.safetensors"
-    config = {"target": {"model": tiny}, "engine": ENGINE, "sampling": {"max_tokens": 24}}
+    config = {"target": {"model": tiny}, "forest": {"budget": 15}, "engine": ENGINE, "sampling": {"max_tokens": 24}}
     (tmp_path / "in.jsonl").write_text("\n".join(json.dumps({"prompt_token_ids": prompt}) for prompt in prompts))
     (tmp_path / "a.yaml").write_text(json.dumps(config | {"drafter": {"kind": "retrieval"}}))
     (tmp_path / "b.yaml").write_text(json.dumps(config | {"drafter": {"kind": "retrieval", "table": table.name}}))
@@ -135,4 +137,4 @@ def test_a_wrong_table_is_refused(tmp_path, tensors, metadata, message):
 )
 def test_refusals(drafter, message):
     with pytest.raises(InputError, match=message):
-        load_config({"drafter": drafter})
+        load_config({"drafter": drafter, "forest": {"budget": 15}})

@@ -9,14 +9,17 @@ import pytest
 from forest_jax import Engine, SamplingParams, load_model
 from forest_jax.drafters.lm import LMDrafter
 from forest_jax.round import Shape
-from tests.tiny import NaiveModel, naive_beam, random_prompts, token_ids, tokens_per_round
+from tests.tiny import NaiveModel, naive_beam, random_prompts, run_round, token_ids, tokens_per_round
 
 
 @pytest.mark.parametrize("stop_below", [0, 0.6])
 def test_each_pool_equals_a_naive_beam_search(tiny, tiny_drafter, pools_of, stop_below):
     """In a batch, in reused slots and after every kind of acceptance."""
     drafter = {"kind": "lm", "model": tiny_drafter, "depth": 5, "width": 3, "children": 2, "stop_below": stop_below}
-    engine = Engine(load_model(tiny), {"drafter": drafter, "engine": {"max_concurrency": 3, "prefill_chunk": 16}})
+    engine = Engine(
+        load_model(tiny),
+        {"drafter": drafter, "forest": {"budget": 15}, "engine": {"max_concurrency": 3, "prefill_chunk": 16}},
+    )
     prompts, beam = random_prompts(5), engine._loop.runner.models.drafter.tree.beam
     pools = pools_of(engine, prompts, SamplingParams(max_tokens=16))
     for text, pool in pools:
@@ -28,18 +31,19 @@ def test_each_pool_equals_a_naive_beam_search(tiny, tiny_drafter, pools_of, stop
 def test_logits_equal_a_fresh_prefill_after_accepted_leaves_and_skipped_rounds(make_engine, tiny_drafter):
     engine, oracle, random = make_engine(), NaiveModel(tiny_drafter), np.random.default_rng(0)
     loop, anchor_logits, gaps = engine._loop, jax.jit(LMDrafter.anchor_logits), set()
+    loop.runs_ahead = False
     stream = engine.stream(random_prompts(3, longest=9), SamplingParams(max_tokens=85))
     next(stream)
     while loop.scheduler.running:
         for _ in range(random.choice([0, 0, 0, 1, 3, 9])):
-            loop.run(loop.scheduler.decode(0), Shape(3, 3))
+            run_round(loop, loop.scheduler.decode(0), Shape(3, 3))
         gaps |= {len(request.tokens) - request.drafted for request in loop.scheduler.running}
         loop.catch_up()
         work, runner = loop.scheduler.decode(5), loop.runner
         logits, _ = anchor_logits(runner.models.drafter.tree, runner.state.drafter, runner.batch(work, 3))
         for lane, item in enumerate(work):
             np.testing.assert_allclose(logits[lane], oracle.logits(item.request.tokens), atol=1e-4)
-        loop.run(work, loop.buckets.decode[-1])
+        run_round(loop, work, loop.buckets.decode[-1])
     assert {1, 6} < gaps  # nothing accepted; a leaf at full depth
     assert max(gaps) > 9
 

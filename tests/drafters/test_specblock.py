@@ -125,7 +125,10 @@ def test_three_falls_in_a_row_roll_back():
 def adapting(target, tmp_path_factory):
     drafter = {"kind": "specblock", "model": write_paired(tmp_path_factory.mktemp("drafter"), "specblock")}
     drafter |= {"adapt": True, "adapt_rate": 0.1, "adapt_horizon": 10**6}
-    return Engine(target().model, {"drafter": drafter, "engine": ENGINE | {"max_concurrency": 2, "max_context": 48}})
+    return Engine(
+        target().model,
+        {"drafter": drafter, "forest": {"budget": 15}, "engine": ENGINE | {"max_concurrency": 2, "max_context": 48}},
+    )
 
 
 @pytest.fixture

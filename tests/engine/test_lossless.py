@@ -157,7 +157,11 @@ def test_a_slightly_biased_sampler_fails_that_test(tmp_path, monkeypatch):
 )
 def test_decoding_through_a_pallas_kernel(tmp_path, attention):
     target, drafter = (write_checkpoint(tmp_path / str(noise), head_dim=64, noise=noise) for noise in (0, 0.1))
-    config = {"target": {"model": target}, "drafter": {"kind": "lm", "model": drafter, "depth": 3, "width": 2}}
+    config = {
+        "target": {"model": target},
+        "forest": {"budget": 15},
+        "drafter": {"kind": "lm", "model": drafter, "depth": 3, "width": 2},
+    }
     config["engine"] = {"attention": attention, "max_concurrency": 2, "page_size": 16, "prefill_chunk": 24}
     engine = Engine.from_config(config)
     results = engine.generate(PROMPTS[:2], SamplingParams(max_tokens=12))

@@ -113,7 +113,11 @@ def test_ranking_by_a_draws_own_probability_fails_that_test(tmp_path, monkeypatc
 
 
 def test_greedy_requests_keep_their_tokens_beside_sampled_ones(tiny, naive, plain):
-    config = {"drafter": RULE | {"kind": "retrieval", "depth": 3}, "sampling": {"max_tokens": 24}}
+    config = {
+        "forest": {"budget": 15},
+        "drafter": RULE | {"kind": "retrieval", "depth": 3},
+        "sampling": {"max_tokens": 24},
+    }
     engine = Engine(load_model(tiny), config | {"engine": {"max_concurrency": 3, "page_size": 4, "prefill_chunk": 16}})
     greedy = engine.generate(PROMPTS, SamplingParams(frequency_penalty=-0.8))
     assert token_ids(greedy) == [naive.greedy(prompt, 24, frequency_penalty=-0.8) for prompt in PROMPTS]

@@ -69,6 +69,7 @@ def test_nan_logits_fail_that_request_alone(tmp_path, tiny_drafter, naive):
 
     config = {
         "target": {"model": write_checkpoint(tmp_path, edit=spoil)},
+        "forest": {"budget": 15},
         "drafter": {"kind": "lm", "model": tiny_drafter},
     }
     engine = Engine.from_config(config | {"engine": {"max_concurrency": 3}, "sampling": {"max_tokens": 12}})
@@ -90,9 +91,9 @@ def test_vocabulary_padding_may_differ_and_is_never_sampled(tmp_path, naive, tar
 
     target = write_checkpoint(tmp_path / "a", vocab=target_rows, edit=attract)
     drafter = write_checkpoint(tmp_path / "b", vocab=drafter_rows, edit=attract)
-    (result,) = Engine(load_model(target), {"drafter": {"kind": "lm", "model": drafter}}).generate(
-        [[1, 2]], SamplingParams(max_tokens=24)
-    )
+    (result,) = Engine(
+        load_model(target), {"forest": {"budget": 15}, "drafter": {"kind": "lm", "model": drafter}}
+    ).generate([[1, 2]], SamplingParams(max_tokens=24))
     assert result.token_ids == naive.greedy([1, 2], 24)
     assert result.rounds < 10
     assert target_rows == 256 or NaiveModel(target).greedy([1, 2], 1)[0] >= 256

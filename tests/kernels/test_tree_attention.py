@@ -10,6 +10,7 @@ import pytest
 
 from pallas_kernels.native.build import supported_instruction_sets
 from pallas_kernels.tree_attention import TreeLayout, interleave_kv, tree_attention
+from pallas_kernels.tree_attention.api import is_hopper
 from tests.kernels.cases import naive_attention, random_case
 
 TOLERANCE = {"float32": 2e-5, "bfloat16": 3e-2, "float16": 4e-3}
@@ -111,6 +112,28 @@ def test_keys_given_as_bits(attend):
     np.testing.assert_array_equal(
         attend(queries, pending.view(np.uint16), pages.view(np.uint16), layout), attend(queries, pending, pages, layout)
     )
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="older versions cannot interpret it")
+@pytest.mark.parametrize(
+    ("sizes", "contexts", "heads", "kv_heads", "head_dim", "page_size", "dtype", "window"),
+    [
+        ([5, 0, 1, 70], [37, 20, 0, 64], 6, 2, 64, 64, "bfloat16", None),
+        ([16], [1100], 4, 1, 128, 128, "float16", None),
+        ([6, 12], [700, 2], 7, 1, 256, 64, "bfloat16", 3),
+    ],
+    ids=["ragged", "split-context", "window"],
+)
+def test_the_hopper_kernel(sizes, contexts, heads, kv_heads, head_dim, page_size, dtype, window):
+    shape = {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim, "page_size": page_size}
+    (queries, pending, pages, layout), seen = random_case(
+        0, sizes=sizes, contexts=contexts, dtype=jnp.dtype(dtype), **shape
+    )
+    expected = naive_attention(queries, layout, seen, window)
+    pages[layout.page_table[0, contexts[0] // page_size], contexts[0] % page_size :, :head_dim] = np.nan
+    backend = "hopper" if is_hopper(jax.devices()[0]) else "hopper_interpret"
+    output = jax.jit(functools.partial(tree_attention, backend=backend, window=window))(queries, pending, pages, layout)
+    np.testing.assert_allclose(np.asarray(output, np.float32), expected, atol=TOLERANCE[dtype])
 
 
 def test_wrong_arguments_are_named():

@@ -19,7 +19,13 @@ ENGINE = {"page_size": 4, "prefill_chunk": 16}
 # Runs `decode` once for each list of arguments, so that the hosts meet only once.
 HOST = """
 import json, sys
+import numpy as np
 from forest_jax.cli.main import main
+from forest_jax.engine.costs import Costs, Rates
+
+# Left to itself, the first host would verify all that it can, and the second would never draft.
+price = 1e3 * int(sys.argv[2]) + 1e-9
+Costs.rates = lambda self, bucket, *_: Rates(1 + price * np.arange(1 + bucket[1] - bucket[0]), price, 0)
 print(json.dumps([main(arguments) for arguments in json.loads(sys.argv[1])]))
 """
 
@@ -42,7 +48,9 @@ def test_two_hosts_give_the_tokens_of_one_device(tmp_path):
     ]
     (tmp_path / "prompts.jsonl").write_text("\n".join(lines))
     config = {"engine": ENGINE, "sampling": {"max_tokens": 16}, "mesh": {"hosts": 2, "coordinator": address}}
-    (tmp_path / "config.yaml").write_text(json.dumps(config | {"drafter": {"kind": "retrieval", "depth": 3}}))
+    (tmp_path / "config.yaml").write_text(
+        json.dumps(config | {"forest": {"budget": 15}, "drafter": {"kind": "retrieval", "depth": 3}})
+    )
 
     def command(host, name, *more):
         data, tensor = runs[name]
@@ -58,7 +66,9 @@ def test_two_hosts_give_the_tokens_of_one_device(tmp_path):
             [f"target.model={other}"],
             ["drafter.kind=lm", f"drafter.model={other}"] * host,
         ]
-        commands = [command(host, name) for name in runs] + [command(host, "dense", *more) for more in differences]
+        automatic = ["forest.budget=auto", "drafter.width=2", "drafter.children=2", "drafter.calibrate=false"]
+        commands = [command(host, name, *automatic * (name == "dense")) for name in runs]
+        commands += [command(host, "dense", *more) for more in differences]
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": Path(__file__).parents[2]}
         environment = os.environ | {
             "JAX_PLATFORMS": "cpu",
@@ -67,7 +77,9 @@ def test_two_hosts_give_the_tokens_of_one_device(tmp_path):
             "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache"),
             "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
         }
-        return subprocess.Popen([sys.executable, "-c", HOST, json.dumps(commands)], env=environment, **options)
+        return subprocess.Popen(
+            [sys.executable, "-c", HOST, json.dumps(commands), str(host)], env=environment, **options
+        )
 
     hosts = [start(0), start(1)]
     try:
@@ -88,6 +100,7 @@ def test_two_hosts_give_the_tokens_of_one_device(tmp_path):
         for host in (0, 1):
             written = (tmp_path / f"{name}-{host}.jsonl").read_text().splitlines()
             assert [json.loads(line)["token_ids"] for line in written] == expected
+            assert name != "dense" or sum(json.loads(line)["rounds"] for line in written) < 16 * len(PROMPTS)
 
 
 def test_without_a_coordinator_jax_is_left_to_find_the_cluster(monkeypatch):

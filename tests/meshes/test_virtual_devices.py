@@ -138,7 +138,7 @@ class Successor(Drafter):
 
 def test_a_drafter_of_ones_own_on_a_mesh_in_memory(folder, alone):
     mesh = jax.make_mesh((4, 1, 1), ("tensor", "expert", "data"), devices=jax.devices()[4:])
-    config = {"engine": ENGINE, "sampling": {"max_tokens": 20}}
+    config = {"forest": {"budget": 15}, "engine": ENGINE, "sampling": {"max_tokens": 20}}
     spread, single = (
         Engine(load_model(folder("dense"), mesh=place), config, drafter=Successor(jnp.float32(0)), mesh=place)
         for place in (mesh, None)

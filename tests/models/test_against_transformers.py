@@ -63,7 +63,7 @@ def test_a_sliding_window_holds_through_drafting_and_verifying(tmp_path):
     oracle, prompt = save("qwen3-window-biases", tmp_path), TOKENS[:9].tolist()
     expected = greedy(oracle, prompt, 33)
     drafter = {"kind": "lm", "model": str(tmp_path), "depth": 7, "width": 2, "sharpness": 1000}
-    engine = Engine(load_model(tmp_path), {"drafter": drafter, "engine": {"page_size": 4}})
+    engine = Engine(load_model(tmp_path), {"forest": {"budget": 15}, "drafter": drafter, "engine": {"page_size": 4}})
     (result,) = engine.generate([prompt], SamplingParams(max_tokens=33))
     assert result.token_ids == expected
     assert result.rounds == 1 + 32 // 8  # a model that drafts for itself is accepted to full depth

@@ -10,7 +10,7 @@ from forest_jax import Engine, SamplingParams, load_model
 from forest_jax.models.cache import RecurrentState
 from forest_jax.round import Shape, commit
 from tests.models.oracle import greedy, prefill, save, their_logits
-from tests.tiny import naive_beam, random_prompts, token_ids
+from tests.tiny import naive_beam, random_prompts, run_round, token_ids
 
 PROMPTS = [[index, *prompt] for index, prompt in enumerate(random_prompts(4, longest=24, vocab=99))]
 CONFIG = {
@@ -70,6 +70,7 @@ def test_after_every_round_the_state_equals_a_fresh_prefill(family, kind):
         config = {"drafter": {"kind": kind, "depth": 4}, "engine": CONFIG["engine"] | {"max_concurrency": 3}}
         engine = Engine(family.target, CONFIG | config)
     loop, random, seen = engine._loop, np.random.default_rng(0), []
+    loop.runs_ahead = False
     stream = engine.stream(random_prompts(7, seed=1, longest=36, vocab=99), SamplingParams(max_tokens=20))
     next(stream)
     preemptions = loop.scheduler.preemptions
@@ -92,7 +93,9 @@ def test_after_every_round_the_state_equals_a_fresh_prefill(family, kind):
         else:
             loop.scheduler.make_room()
             loop.catch_up()
-            loop.run(loop.scheduler.decode(0), loop.buckets.decode[-1] if action == "empty trees" else Shape(3, 3))
+            run_round(
+                loop, loop.scheduler.decode(0), loop.buckets.decode[-1] if action == "empty trees" else Shape(3, 3)
+            )
         seen.append(action)
         for request in loop.scheduler.running:
             if request.cached:

@@ -161,7 +161,15 @@ def test_a_linked_head_takes_its_sizes_and_tensors_from_the_backbones_folder(tra
     for name in ("base", "linked"):
         shutil.move(tmp_path / name, tmp_path / "moved" / name)
     copied, linked = (
-        Engine(load_model(tiny), {"method": "treeflash", "drafter": {"model": str(tmp_path / name)}, "engine": ENGINE})
+        Engine(
+            load_model(tiny),
+            {
+                "method": "treeflash",
+                "forest": {"budget": 15},
+                "drafter": {"model": str(tmp_path / name)},
+                "engine": ENGINE,
+            },
+        )
         for name in ("copied", "moved/linked")
     )
     np.testing.assert_equal(*(jax.device_get(jax.tree.leaves(e._loop.runner.models.drafter)) for e in (copied, linked)))

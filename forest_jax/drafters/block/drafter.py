@@ -89,7 +89,8 @@ class BlockDrafter(Drafter):
         first = 0 if shape.shifted else 1
         hidden = hidden.reshape(requests, shape.rows, -1)[:, first : first + depth].reshape(requests * depth, -1)
         normed = self.model.backbone.norm(hidden)
-        logits = self.output(normed, depth * live_requests) * shape.logit_scale
+        needed = self.model.vocabulary.columns_needed(self.output.shards, self.vocab_size)
+        logits = self.output(normed, depth * live_requests, needed) * shape.logit_scale
         logits = self.mask(logits if shape.logit_cap is None else shape.logit_cap * jnp.tanh(logits / shape.logit_cap))
         values, columns = self.output.shards.top_k(logits, max(self.scoring.shortlist, self.scoring.parents, 1))
         best, listed = (
@@ -117,7 +118,7 @@ class BlockDrafter(Drafter):
         if table is None:
             table, code, base = self.output, self.model.backbone.norm(code), jnp.where(base > MASKED, 0, base)
         if at.columns is None:
-            scores = table(code, jnp.int32(count * nodes)).reshape(count, nodes, -1)
+            scores = table(code, jnp.int32(count * nodes), base.shape[2]).reshape(count, nodes, -1)
         else:
             rows = table.lookup(at.columns.ravel()).reshape(*at.columns.shape, -1)
             scores = jnp.einsum("pnr,pcr->pnc", code.reshape(count, nodes, -1), rows)

@@ -1,5 +1,6 @@
 """What the kinds of drafter share: how one is built, and the keys of retrieval, pruning and the beam."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -29,6 +30,12 @@ class Kind(Section):
 
     builds_on: ClassVar[str | None] = None
     takes_a_model: ClassVar[bool] = False  # from the caller, in place of `load`
+
+    @classmethod
+    def automatic_parts(cls, keys: Mapping[str, Any]) -> dict[str, bool]:
+        """What `forest.budget: auto` turns on for a section with these keys, unless they say otherwise."""
+        parts = {"calibrate": True, "graft": keys.get("rule") != "recursive_rejection" and cls is not RetrievalKind}
+        return {key: True for key, wanted in parts.items() if wanted and key in cls.model_fields}
 
     @property
     def draws(self) -> bool:
@@ -117,7 +124,9 @@ class Graftable(Retrieving):
 
     def _beam(self, *, branching: bool, depth: int) -> Beam:
         width, children = (self.width, self.children) if branching else (1, 1)
-        return Beam(depth, width, children, self.sharpness, self.stop_below, prune=tuple(sorted(self.prune.items())))
+        prune = tuple(sorted(self.prune.items()))
+        takes_terms = not (self.draws or "stop_below" in self.model_fields_set)
+        return Beam(depth, width, children, self.sharpness, self.stop_below, prune=prune, takes_terms=takes_terms)
 
 
 class BeamKind(Graftable):
@@ -176,7 +185,21 @@ class RetrievalKind(BeamKind):
 class Weighted(Kind):
     """A kind with weights."""
 
-    dtype: DType = "auto"
+    dtype: Literal[DType, "int8"] = "auto"
+    vocabulary: Annotated[Annotated[int, Field(ge=64)] | None, AUTO] = None
+
+    def load(self, target: Model, loader: Loader) -> Weights:
+        return self._load(
+            target.info, self._dtype(target.decoder.dtype.name), replace(loader, int8=self.dtype == "int8")
+        )
+
+    def _load(self, target: ModelInfo, dtype: DType, loader: Loader) -> Weights:
+        raise NotImplementedError
 
     def _dtype(self, of_target: Any) -> Any:
-        return of_target if self.dtype == "auto" else self.dtype
+        """Of its activations and its cache."""
+        return of_target if self.dtype in ("auto", "int8") else self.dtype
+
+    def _tokens(self, target: Model) -> int:
+        """How many of the first tokens it may propose."""
+        return min(self.vocabulary or target.info.vocab_size, target.info.vocab_size)

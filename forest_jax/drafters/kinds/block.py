@@ -34,14 +34,14 @@ class BlockKind(Weighted, BeamKind):
         loader.needs(source.shape.body, self._dtype(dtype))
         source.open_weights()
 
-    def load(self, target: Model, loader: Loader) -> BlockModel:
-        return BlockSource.inspect(self.model, target.info).load(self._dtype(target.decoder.dtype.name), loader)
+    def _load(self, target: ModelInfo, dtype: DType, loader: Loader) -> BlockModel:
+        return BlockSource.inspect(self.model, target).load(dtype, loader)
 
     def _build(self, target: Model, model: BlockModel, *, branching: bool) -> Drafter:
         beam = self._beam(branching=branching, depth=model.shape.depth)
         embedding, output = model.vocabulary.tables(target.decoder)
         scoring = self._scoring(model.shape)
-        return self._calibrated(BlockDrafter(model, embedding, output, beam, scoring, target.info.vocab_size))
+        return self._calibrated(BlockDrafter(model, embedding, output, beam, scoring, self._tokens(target)))
 
     def _scoring(self, shape: BlockShape) -> Scoring:
         head = shape.head if self.head else None

@@ -31,15 +31,15 @@ class _SmallModel(Weighted):
         loader.needs(info.architecture, self._dtype(dtype))
         info.open_weights()
 
-    def load(self, target: Model, loader: Loader) -> Model:
-        return loader.load(self._inspect(target.info), self._dtype(target.decoder.dtype.name))
+    def _load(self, target: ModelInfo, dtype: DType, loader: Loader) -> Model:
+        return loader.load(self._inspect(target), dtype)
 
     def _drafter(self, target: Model, model: Weights | None, beam: Beam) -> LMDrafter:
         assert isinstance(model, Model)
-        if self.model not in (None, model.info.name) or self.dtype not in ("auto", model.decoder.dtype.name):
+        if self.model not in (None, model.info.name) or self.dtype not in ("auto", model.decoder.weight_type):
             raise InputError(f"drafter.model and drafter.dtype do not describe {model.info.name}, which was passed")
         _check_tokenizers(target.info, model.info)
-        return LMDrafter(model.decoder, beam, min(target.info.vocab_size, model.info.vocab_size))
+        return LMDrafter(model.decoder, beam, min(self._tokens(target), model.info.vocab_size))
 
     def _inspect(self, target: ModelInfo) -> ModelInfo:
         if self.model is None:

@@ -28,8 +28,8 @@ class _Paired(Weighted):
         loader.needs(source.shape.body, self._dtype(dtype))
         source.open_weights()
 
-    def load(self, target: Model, loader: Loader) -> PairedModel:
-        return self._source(target.info).load(self._dtype(target.decoder.dtype.name), loader)
+    def _load(self, target: ModelInfo, dtype: DType, loader: Loader) -> PairedModel:
+        return self._source(target).load(dtype, loader)
 
     def _source(self, target: ModelInfo) -> PairedSource:
         return PairedSource.inspect(self.model or target.name, self.kind, target)
@@ -38,7 +38,7 @@ class _Paired(Weighted):
 class _Levels(_Paired, BeamKind):
     def _build(self, target: Model, model: PairedModel, *, branching: bool) -> Drafter:
         beam, tables = self._beam(branching=branching, depth=5), model.vocabulary.tables(target.decoder)
-        return self._calibrated(LevelDrafter(model, *tables, beam, target.info.vocab_size))
+        return self._calibrated(LevelDrafter(model, *tables, beam, self._tokens(target)))
 
 
 class Eagle3Kind(_Levels):
@@ -96,5 +96,5 @@ class SpecBlockKind(_Paired, Graftable):
         self._check_hosts(target.mesh)
         tables = model.vocabulary.tables(target.decoder)
         beam = self._beam(branching=branching, depth=self.blocks * model.shape.slots)
-        drafter = SpecBlockDrafter(model, *tables, beam, target.info.vocab_size, self.rank_widths)
+        drafter = SpecBlockDrafter(model, *tables, beam, self._tokens(target), self.rank_widths)
         return WithFeedback(drafter) if self.adapt else drafter

@@ -140,7 +140,9 @@ class Adaptation:
         old, first = self._inner.model, self._inner.model.attentions[0]
         held = {name: Held(name, np.asarray(tensor)) for name, tensor in tensors.items()}
         fetch = Checkpoint(self._shape.body, self._checkpoint.stored | held).reader(self._mesh, lambda *_: None)
-        builder = Builder(fetch, self._shape.body, first.dtype, old.backends, first.output.shards)
+        builder = Builder(
+            fetch, self._shape.body, first.dtype, old.backends, first.output.shards, first.output.scales is not None
+        )
         model = SpecBlock(builder, self._shape, self._inner.output.shards)
         inner = replace(self._inner, model=model, output=model.vocabulary.output)  # type: ignore[arg-type]
 
@@ -167,7 +169,7 @@ def _unroll(tensors: Tensors, text: _Text, shape: PairedShape) -> tuple[Any, los
     columns = model.vocabulary.token_of(jnp.arange(shape.draft_vocab_size))
     teacher = jnp.where(token[..., None] == columns, probability[..., None], 0).sum(1)
     lesson = losses.Lesson._make(array[None] for array in (text.tokens, embedded, taps, teacher, text.anchors))
-    return model, lesson, losses.unroll(model, lesson, text.cuts[None])
+    return model, lesson, losses.unroll(model, lesson, jnp.asarray(text.cuts)[None])
 
 
 @functools.partial(jax.jit, static_argnames="shape")

@@ -100,7 +100,9 @@ class PairedDrafter(Drafter):
 
     def logits(self, normed: Float[Array, "rows hidden"], live_rows: Int[Array, ""]) -> Float[Array, "rows columns"]:
         """This device's columns."""
-        return self.model.vocabulary.mask(self.output(normed, live_rows), self.output.shards, self.vocab_size)
+        vocabulary, shards = self.model.vocabulary, self.output.shards
+        logits = self.output(normed, live_rows, vocabulary.columns_needed(shards, self.vocab_size))
+        return vocabulary.mask(logits, shards, self.vocab_size)
 
     def first_block(self, state: Context, batch: Batch, steps: int) -> Blocks:
         """With places for the keys of `steps` blocks. After a prompt of one token there is no pair, and it is zeros."""
@@ -212,7 +214,7 @@ class LevelDrafter(PairedDrafter):
         requests, nodes, _ = path.shape
         normed = self.model.norm(blocks.hidden.reshape(requests * nodes, -1))
         logits = self.logits(normed, nodes * (batch.length > 0).sum())
-        logits, *listing = self.model.vocabulary.listed(logits, self.output.shards)
+        logits, shortlist, shards = self.model.vocabulary.listed(logits, self.output.shards)
         request = jnp.repeat(jnp.arange(requests), nodes)
-        edges = pick_edges(self.beam, logits, batch, request, path.reshape(requests * nodes, -1), *listing)
+        edges = pick_edges(self.beam, logits, batch, request, path.reshape(requests * nodes, -1), shortlist, shards)
         return edges.under(requests, nodes)

@@ -50,7 +50,7 @@ class SpecBlockDrafter(PairedDrafter):
             depth = (path >= 0).sum(2)[..., None, None] + 1 + jnp.arange(slots)[:, None]
             may_start &= depth < batch.room[:, None, None, None]
             reach, index = top_k(jnp.where(may_start, priority, -jnp.inf).reshape(requests, -1), self.beam.width)
-            live = (reach > -jnp.inf) & self._goes_on(priority, depth, reach)[:, None]
+            live = (reach > -jnp.inf) & self._goes_on(batch, priority, depth, reach)[:, None]
             origin, own = index // children, parts[-1][0][request, index]
             chain = jnp.where(
                 jnp.arange(slots) < (origin % slots)[..., None], token[request, origin // slots, :, 0], -1
@@ -62,10 +62,10 @@ class SpecBlockDrafter(PairedDrafter):
         return merge_equal(Pool(token, parent, priority, self.beam.depth), independent=False), state
 
     def _goes_on(
-        self, priority: Array, depth: Array, starts: Float[Array, "requests width"]
+        self, batch: Batch, priority: Array, depth: Array, starts: Float[Array, "requests width"]
     ) -> Bool[Array, "requests"]:
         """Whether a request gets more blocks: its starts are likely enough, and no depth that is drafted fails."""
-        goes_on = jnp.exp(starts).sum(1) >= self.beam.stop_below
+        goes_on = self.beam.is_worth_more(batch, starts)
         for checkpoint, _ in self.beam.prune:
             best = jnp.where(depth == checkpoint, priority, -jnp.inf).max((1, 2, 3))
             goes_on &= (best == -jnp.inf) | self.beam.is_confident(checkpoint, best)

@@ -187,7 +187,7 @@ class TreeGraftDrafter(Drafter):
             return jnp.where(node > 0, node + _LAG - 1, anchor)
 
         number = jnp.broadcast_to(jnp.arange(1, _LAG + nodes - 1), (requests, _LAG + nodes - 2))
-        on_path = jnp.where(points.live[..., None], pick(tree.lineage, points.index), -1).reshape(requests, 1, -1)
+        on_path = jnp.where(points.live[..., None], pick(tree.lineage, points.node), -1).reshape(requests, 1, -1)
         needed = jnp.concatenate(
             [number[:, : _LAG - 1] <= anchor, (on_path == jnp.arange(1, nodes)[:, None]).any(2)], 1
         )
@@ -200,6 +200,6 @@ class TreeGraftDrafter(Drafter):
         token = jnp.concatenate([missed, tree.token[:, 1:]], axis=1)[forest.request, forest.token]
         own_row = forest.offsets[:-1, None] + jnp.arange(own_rows)
         is_own = own_row < forest.offsets[1:, None]
-        is_point = (forest.token[own_row][:, None] == number_of(points.index)[..., None]) & is_own[:, None]
+        is_point = (forest.token[own_row][:, None] == number_of(points.node)[..., None]) & is_own[:, None]
         row = jnp.where(is_point.any(2) & points.live, forest.offsets[:-1, None] + is_point.argmax(2), -1)
         return replace(forest, token=token), forest.is_live & (forest.token < anchor[forest.request, 0]), row

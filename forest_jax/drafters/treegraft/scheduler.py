@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from forest_jax.drafters.treegraft.tree import Nodes, Tree, pick
 from forest_jax.errors import InputError
@@ -27,7 +27,7 @@ def describe(
     """What the scheduler sees. `points` are the nodes that a call would give children to."""
     head, steps = tree.best(tree.parent >= 0, _HEAD), called.shape[1]
     chance, reach = jnp.exp(head.score), jnp.exp(points.score)
-    is_guess, is_leaf = ~pick(tree.scored, pick(tree.parent, head.index)), ~pick(tree.extended, points.index)
+    is_guess, is_leaf = ~pick(tree.scored, pick(tree.parent, head.node)), ~pick(tree.extended, points.node)
     total = jnp.maximum(reach.sum(1), 1e-6)
     measures = [
         jnp.log1p(length),
@@ -39,14 +39,15 @@ def describe(
         reach.sum(1),
         reach[:, 0],
         jnp.log(total),
-        (reach * pick(tree.depth, points.index)).sum(1) / total,
+        (reach * pick(tree.depth, points.node)).sum(1) / total,
         (reach * is_leaf).sum(1) / total,
     ]
     return jnp.concatenate([jnp.stack(measures, axis=1), called], axis=1, dtype=jnp.float32)
 
 
-def apply(layers: Layers, x: Float[Array, "*rows inputs"]) -> Float[Array, "*rows"]:
+def apply(layers: Layers, inputs: Float[ArrayLike, "*rows inputs"]) -> Float[Array, "*rows"]:
     """An MLP with ReLUs and one output."""
+    x = jnp.asarray(inputs)
     for index, (weight, bias) in enumerate(layers):
         x = (jax.nn.relu(x) if index else x) @ weight + bias
     return x[..., 0]

@@ -15,7 +15,7 @@ _UNLISTED = 1.0  # how far a child that the strong drafter does not list falls b
 class Nodes(NamedTuple):
     """Some nodes of each request. The live ones come first."""
 
-    index: Int[Array, "requests count"]
+    node: Int[Array, "requests count"]
     score: Float[Array, "requests count"]
 
     @property
@@ -67,15 +67,15 @@ class Tree(NamedTuple):
 
     def paths(self, nodes: Nodes) -> Int[Array, "requests count max_depth"]:
         """Their tokens from below the anchor down, padded with -1."""
-        lineage = pick(self.lineage, nodes.index)
+        lineage = pick(self.lineage, nodes.node)
         return jnp.where(lineage >= 0, pick(self.token, lineage), -1)
 
     def is_among(self, nodes: Nodes) -> Bool[Array, "requests nodes"]:
-        return ((jnp.arange(self.token.shape[1])[:, None] == nodes.index[:, None]) & nodes.live[:, None]).any(2)
+        return ((jnp.arange(self.token.shape[1])[:, None] == nodes.node[:, None]) & nodes.live[:, None]).any(2)
 
     def rescore(self, nodes: Nodes, edges: Edges) -> "Tree":
         """Give the children that these nodes already have the strong drafter's probabilities."""
-        is_parent = (self.parent[..., None] == nodes.index[:, None]) & nodes.live[:, None]
+        is_parent = (self.parent[..., None] == nodes.node[:, None]) & nodes.live[:, None]
         token, logprob = (pick(part, is_parent.argmax(2)) for part in (edges.token, _finite(edges.logprob)))
         listed = jnp.where(token == self.token[..., None], logprob, logprob[..., -1:] - _UNLISTED).max(2)
         return self._replace(
@@ -85,7 +85,7 @@ class Tree(NamedTuple):
     def graft(self, nodes: Nodes, edges: Edges) -> "Tree":
         """Add the children that these nodes do not have yet."""
         (requests, capacity), children = self.token.shape, edges.token.shape[2]
-        parent, live = (jnp.repeat(values, children, axis=1) for values in (nodes.index, nodes.live))
+        parent, live = (jnp.repeat(values, children, axis=1) for values in (nodes.node, nodes.live))
         token, edge = edges.token.reshape(requests, -1), _finite(edges.logprob).reshape(requests, -1)
         exists = ((parent[..., None] == self.parent[:, None]) & (token[..., None] == self.token[:, None])).any(2)
         new = live & ~exists & (edge > -jnp.inf)

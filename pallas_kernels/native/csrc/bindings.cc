@@ -1,6 +1,7 @@
 // The XLA FFI handlers: they check what the kernels trust, and pick the number format.
 #include "attention.h"
 #include "matmul.h"
+#include "matmul_int8.h"
 #include "rowwise.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -40,9 +41,25 @@ size_t PackedBytes(int64_t inputs, int64_t outputs, int32_t format) {
   return RoundUp(outputs, kPanel) * RoundUp(inputs, format == kBFloat16 ? 2 : 1) * (format == kFloat32 ? 4 : 2);
 }
 
+// A product may leave out the last panels.
+bool HoldsPanels(Any weights, int64_t outputs, size_t panel_bytes) {
+  const int64_t panels = weights.dimensions()[0];
+  return panels * kPanel >= outputs && weights.size_bytes() == panels * panel_bytes;
+}
+
+ffi::Error Int8MatmulHandler(F32 x, Any weights, F32 scales, S32 live_rows, ffi::Result<F32> y) {
+  const int64_t inputs = x.dimensions()[1], outputs = y->dimensions()[1];
+  if (!HoldsPanels(weights, outputs, kPanel * RoundUp(inputs, Int8Matmul::kQuad)) || scales.element_count() < outputs) {
+    return ffi::Error::InvalidArgument("int8 matmul: the packed weights or their scales do not have this shape");
+  }
+  const MatmulArgs args{x.typed_data(), weights.untyped_data(), y->typed_data(), ZeroPadding(live_rows, *y), inputs, outputs};
+  if (args.rows > 0) Int8Matmul(args, scales.typed_data()).Run();
+  return ffi::Error::Success();
+}
+
 ffi::Error MatmulHandler(F32 x, Any weights, S32 live_rows, ffi::Result<F32> y, int32_t format) {
   const int64_t inputs = x.dimensions()[1], outputs = y->dimensions()[1];
-  if (weights.size_bytes() != PackedBytes(inputs, outputs, format)) {
+  if (!HoldsPanels(weights, outputs, PackedBytes(inputs, 1, format))) {
     return ffi::Error::InvalidArgument("matmul: the packed weights do not have this shape and dtype");
   }
   const int64_t live = ZeroPadding(live_rows, *y);
@@ -112,6 +129,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(forest_swiglu, SwiGluHandler, ffi::Ffi::Bind().Arg
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(forest_matmul, MatmulHandler,
                               ffi::Ffi::Bind().Arg<F32>().Arg<Any>().Arg<S32>().Ret<F32>().Attr<int32_t>("format"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(forest_int8_matmul, Int8MatmulHandler,
+                              ffi::Ffi::Bind().Arg<F32>().Arg<Any>().Arg<F32>().Arg<S32>().Ret<F32>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(forest_grouped_matmul, GroupedMatmulHandler,
                               ffi::Ffi::Bind().Arg<F32>().Arg<Any>().Arg<S32>().Ret<F32>().Attr<int32_t>("format"));

@@ -16,6 +16,18 @@ struct MatmulArgs {
   int64_t rows, inputs, outputs;
 };
 
+// Runs of panels shrink towards the end: long streams first, then small change to even out the threads.
+template <typename Body>
+void ForEachPanel(int64_t outputs, const Body& body) {
+  ThreadPool& pool = ThreadPool::Get();
+  const int64_t panels = CeilDiv(outputs, kPanel);
+  std::vector<int64_t> bounds = {0};
+  while (bounds.back() < panels) bounds.push_back(bounds.back() + CeilDiv(panels - bounds.back(), 2 * pool.size()));
+  pool.Run(bounds.size() - 1, [&](int run) {
+    for (int64_t panel = bounds[run]; panel < bounds[run + 1]; ++panel) body(panel);
+  });
+}
+
 template <Format F>
 class Matmul {
  public:
@@ -31,15 +43,7 @@ class Matmul {
     static thread_local Scratch scratch;
     x_ = scratch.Reserve<Input>(args_.rows * stride_);
     ForEachRow(args_.rows, args_.inputs, [&](int64_t row) { RoundInput(row); });
-
-    // Runs of panels shrink towards the end: long streams first, then small change to even out the threads.
-    ThreadPool& pool = ThreadPool::Get();
-    const int64_t panels = CeilDiv(args_.outputs, kPanel);
-    std::vector<int64_t> bounds = {0};
-    while (bounds.back() < panels) bounds.push_back(bounds.back() + CeilDiv(panels - bounds.back(), 2 * pool.size()));
-    pool.Run(bounds.size() - 1, [&](int run) {
-      for (int64_t panel = bounds[run]; panel < bounds[run + 1]; ++panel) Panel(panel);
-    });
+    ForEachPanel(args_.outputs, [&](int64_t panel) { Panel(panel); });
   }
 
  private:

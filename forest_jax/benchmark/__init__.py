@@ -1,0 +1,1 @@
+"""What `bench` times beside the engine: other engines, and the kernels alone."""

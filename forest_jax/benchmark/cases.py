@@ -1,0 +1,157 @@
+"""Each kernel at a real model's sizes, on random numbers, with the ways to compute the same thing."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from forest_jax.forest.packing import pack_known
+from pallas_kernels import native
+from pallas_kernels.grouped_matmul.api import grouped_matmul
+from pallas_kernels.tree_attention import tree_attention
+from pallas_kernels.tree_scan import commit_scan, tree_scan
+
+_DTYPE, _PAGE_SIZE = jnp.dtype("bfloat16"), 64
+
+
+class Case(NamedTuple):
+    """One load of one kernel.
+
+    Attributes:
+        kernel: the config's key for it.
+        load: in words.
+        arrays: makes the arguments.
+        run: takes a back end's name, and those. `reference` is XLA, and `jax` is JAX's own attention.
+        calls: of the kernel in one `run`. Each has its own memory and waits for the last, as layers do.
+        bytes: that one call must move.
+        tunes: whether tile sizes are chosen by it.
+    """
+
+    kernel: str
+    load: str
+    arrays: Callable[[], tuple[Any, ...]]
+    run: Callable[..., jax.Array]
+    calls: int
+    bytes: int
+    tunes: bool = True
+
+
+def cases(*, small: bool, calls: int) -> list[Case]:
+    """Qwen3-8B's attention, Qwen3.8-27B's recurrent layer and Qwen3-30B-A3B's experts, or `small` ones for a CPU."""
+    if small:
+        loads = [_attention(2, 8, 256, (4, 2, 64), calls), _scan(2, 4, (1, 2, 16), calls)]
+        return [*loads, _experts(16, (4, 128, 64), calls), _matmul(16, 1024, calls)]
+    heads = (32, 8, 128)
+    return [
+        *(
+            _attention(*load, heads, calls)._replace(tunes=False)
+            for load in ((1, 1, 2048), (1, 16, 16384), (16, 8, 1024))
+        ),
+        *(_attention(*load, heads, calls) for load in ((1, 16, 2048), (128, 4, 1024))),
+        _scan(64, 4, (16, 48, 128), calls),
+        _experts(256, (128, 1536, 2048), calls),
+    ]
+
+
+def _normal(dtype: Any, *shapes: tuple[int, ...]) -> list[jax.Array]:
+    return [jax.random.normal(jax.random.key(seed), shape, dtype) for seed, shape in enumerate(shapes)]
+
+
+def _attention(requests: int, rows: int, context: int, sizes: tuple[int, int, int], calls: int) -> Case:
+    """Chains, which JAX's own attention can take too. It gets each request's keys in one piece, at no cost."""
+    (heads, kv_heads, head_dim), pages = sizes, requests * context // _PAGE_SIZE
+    width = 2 * kv_heads * head_dim
+
+    def arrays() -> tuple[Any, ...]:
+        shapes = (requests * rows, heads, head_dim), (requests * rows, width), *[(pages, _PAGE_SIZE, width)] * calls
+        queries, pending, *caches = _normal(_DTYPE, *shapes)
+        table = jnp.asarray(np.random.default_rng(0).permutation(pages).reshape(requests, -1), jnp.int32)
+        length = jnp.full(requests, context, jnp.int32)
+        layout = pack_known(table, length, length + rows, requests * rows).attention_layout(table, length)
+
+        def in_one_piece(cache: jax.Array) -> list[jax.Array]:
+            parts = (part.reshape(requests, -1, kv_heads, 2 * head_dim) for part in (cache[table], pending))
+            return jnp.split(jnp.concatenate(list(parts), axis=1), 2, axis=3)
+
+        return queries, pending, caches, layout, [in_one_piece(cache) for cache in caches]
+
+    def run(backend: Any, queries: jax.Array, pending: jax.Array, caches: Any, layout: Any, whole: Any) -> jax.Array:
+        mask, mixed = jnp.tri(rows, context + rows, context, dtype=bool)[None, None], jnp.zeros_like(queries)
+        for cache, (keys, values) in zip(caches, whole, strict=True):
+            if backend == "jax":
+                wide = jnp.float32 if jax.default_backend() == "cpu" else _DTYPE  # XLA's CPU lacks these in 16 bits
+                asking = (queries + mixed).reshape(requests, rows, heads, head_dim).astype(wide)
+                result = jax.nn.dot_product_attention(asking, keys.astype(wide), values.astype(wide), mask=mask)
+                mixed = result.reshape(queries.shape).astype(_DTYPE)
+            else:
+                mixed = tree_attention(queries + mixed, pending, cache, layout, backend=backend)
+        return mixed
+
+    moved = pages * _PAGE_SIZE * width * _DTYPE.itemsize
+    return Case("attention", f"{requests} x {rows} rows, context {context}", arrays, run, calls, moved)
+
+
+def _scan(requests: int, rows: int, sizes: tuple[int, int, int], calls: int) -> Case:
+    """With its commit. The state passes from call to call, and is read twice and written once in each."""
+    (key_heads, heads, size), total = sizes, requests * rows
+
+    def arrays() -> tuple[Any, ...]:
+        shapes = (total, key_heads, size), (total, heads, size), (total, heads), (requests, heads, size, size)
+        length = jnp.ones(requests, jnp.int32)
+        forest = pack_known(length[:, None], length, length + rows, total)
+        layout = forest.scan_layout(jnp.arange(requests, dtype=jnp.int32), length)
+        return *_normal(jnp.float32, *shapes), type(layout)(*jax.tree.leaves(layout), chains=False)
+
+    def run(backend: Any, keys: jax.Array, values: jax.Array, gate: jax.Array, state: Any, layout: Any) -> jax.Array:
+        keys, gates = keys * size**-0.5, (-0.1 * jnp.abs(gate), jax.nn.sigmoid(gate))
+        for _ in range(calls):
+            values, records = tree_scan(keys, keys, values, *gates, state, layout, backend=backend)
+            state = commit_scan(state, records, layout.is_live, layout, backend=backend)
+        return values + state[0, :, 0]
+
+    return Case("scan", f"{requests} x {rows} rows", arrays, run, calls, 3 * requests * heads * size * size * 4)
+
+
+def _experts(rows: int, shape: tuple[int, int, int], calls: int) -> Case:
+    groups, outputs, inputs = shape
+
+    def arrays() -> tuple[Any, ...]:
+        x, *weights = _normal(_DTYPE, (rows, inputs), *[shape] * calls)
+        return x, weights, jnp.arange(groups + 1, dtype=jnp.int32) * (rows // groups), _packed(weights)
+
+    def run(backend: Any, x: jax.Array, weights: Any, offsets: jax.Array, packed: Any) -> jax.Array:
+        multiply: Any = functools.partial(grouped_matmul, backend=backend)
+        if backend == "native":
+            multiply, weights = functools.partial(native.grouped_matmul, outputs=outputs, dtype=_DTYPE), packed
+        return _in_turn(lambda x, weight: multiply(x, weight, offsets), x, weights)
+
+    return Case("experts", f"{rows} rows, {groups} experts", arrays, run, calls, groups * outputs * inputs * 2)
+
+
+def _matmul(rows: int, size: int, calls: int) -> Case:
+    def arrays() -> tuple[Any, ...]:
+        x, *weights = _normal(_DTYPE, (rows, size), *[(size, size)] * calls)
+        return x, weights, _packed(weights)
+
+    def run(backend: str, x: jax.Array, weights: Any, packed: Any) -> jax.Array:
+        if backend == "native":
+            return _in_turn(lambda x, w: native.matmul(x, w, jnp.int32(rows), outputs=size, dtype=_DTYPE), x, packed)
+        return _in_turn(lambda x, weight: jnp.dot(x, weight.T, preferred_element_type=jnp.float32), x, weights)
+
+    return Case("matmul", f"{rows} rows, {size} x {size}", arrays, run, calls, size * size * 2)
+
+
+def _packed(weights: list[jax.Array]) -> list[jax.Array] | None:
+    if isinstance(weights[0], jax.core.Tracer) or jax.default_backend() != "cpu":
+        return None
+    return [jnp.asarray(native.pack_weight(np.asarray(weight))) for weight in weights]
+
+
+def _in_turn(multiply: Callable[[jax.Array, Any], jax.Array], x: jax.Array, weights: Any) -> jax.Array:
+    y = jnp.zeros((len(x), 1), jnp.float32)
+    for weight in weights:
+        y = multiply((x + 1e-3 * y[:, :1]).astype(_DTYPE), weight)
+    return y

@@ -1,0 +1,95 @@
+"""The kernels' tile sizes, as data for each kind of device: the shipped `tiles.json`, under the user's own."""
+
+import contextlib
+import contextvars
+import functools
+import json
+import logging
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from pallas_kernels.native.build import cache_root
+
+logger = logging.getLogger(__name__)
+
+SHIPPED = Path(__file__).with_name("tiles.json")
+_VERSION = 1
+
+
+def _each(*names: str, values: list[tuple[int, ...]]) -> list[dict[str, int]]:
+    return [dict(zip(names, row, strict=True)) for row in values]
+
+
+# By kernel and back end. The first serves a device that no file names.
+CANDIDATES: dict[str, list[Any]] = {
+    "attention.reference": _each("keys", values=[(128,), (256,), (64,)]),
+    "attention.gpu": _each("queries", "keys", values=[(128, 64), (64, 64), (64, 32)]),
+    "attention.hopper": _each("stages", "programs", values=[(3, 256), (2, 256), (2, 512), (4, 128)]),
+    "attention.tpu": _each("queries", "keys", values=[(256, 512), (256, 256), (256, 1024)]),
+    "scan.gpu": _each("strip", "columns", values=[(8192, 32), (4096, 32), (4096, 16)]),
+    "scan.tpu": _each("heads", values=[(8,), (4,), (16,)]),
+    "experts.gpu": _each("outputs", "inputs", values=[(64, 128), (64, 64), (32, 128)]),
+    "experts.tpu": _each("outputs", "inputs", values=[(1024, 1024), (512, 1024), (1024, 2048)]),
+    "attention": ["gpu", "hopper"],  # the faster back end, on a GPU that has both
+}
+
+_trial: contextvars.ContextVar[tuple[str, Any] | None] = contextvars.ContextVar("tile_trial", default=None)
+
+
+def lookup(kernel: str, device_kind: str | None = None) -> Any:
+    """By default for the device that is being compiled for."""
+    if (trial := _trial.get()) and trial[0] == kernel:
+        return trial[1]
+    if device_kind is None:
+        device_kind = (jax.sharding.get_abstract_mesh().abstract_device or jax.devices()[0]).device_kind
+    for file in (own_file(), SHIPPED):
+        for name, kernels in _read(file).items():
+            if f"{device_kind} ".replace("-", " ").startswith(f"{name} ".replace("-", " ")) and kernel in kernels:
+                return kernels[kernel]
+    return CANDIDATES[kernel][0]
+
+
+@contextlib.contextmanager
+def trying(kernel: str, sizes: Any) -> Iterator[None]:
+    """For what is first traced inside."""
+    token = _trial.set((kernel, sizes))
+    try:
+        yield
+    finally:
+        _trial.reset(token)
+
+
+def own_file() -> Path:
+    """The one that tuning writes."""
+    return cache_root() / "tiles.json"
+
+
+def store(file: Path, device_kind: str, chosen: dict[str, Any]) -> None:
+    """Other devices and kernels keep their entries."""
+    _read.cache_clear()
+    devices = _read(file) | {device_kind: _read(file).get(device_kind, {}) | chosen}
+    lines = ",\n".join(f"  {json.dumps(name)}: {json.dumps(kernels)}" for name, kernels in devices.items())
+    file.parent.mkdir(parents=True, exist_ok=True)
+    partial = file.with_suffix(f".{os.getpid()}.partial")
+    partial.write_text(f'{{"version": {_VERSION}, "devices": {{\n{lines}\n}}}}\n')
+    partial.replace(file)
+    _read.cache_clear()
+
+
+@functools.cache
+def _read(file: Path) -> dict[str, dict[str, Any]]:
+    try:
+        stored = json.loads(file.read_bytes())
+        entries = [entry for kernels in stored["devices"].values() for entry in kernels.items()]
+        if stored["version"] == _VERSION and all(repr(sizes) in map(repr, CANDIDATES[name]) for name, sizes in entries):
+            return stored["devices"]
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        pass
+    logger.warning("%s is damaged or of another version, so it is not used; 'bench kernels' writes it anew", file)
+    return {}

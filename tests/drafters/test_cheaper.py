@@ -1,0 +1,47 @@
+"""int8 weights and a shorter vocabulary make a drafter cheaper, and can change nothing else."""
+
+import jax
+import numpy as np
+import pytest
+
+from forest_jax import Engine, InputError, SamplingParams, load_model
+from tests.drafters.block_models import write_drafter
+from tests.drafters.paired_models import write_paired
+from tests.drafters.test_block import ENGINE
+from tests.random_models import CONFIGS, write_model
+
+PROMPT, PARAMS = [[5, 6, 7]], SamplingParams(max_tokens=12)
+
+
+@pytest.mark.parametrize(("kind", "matmul"), [("lm", "xla"), ("block", "auto"), ("specblock", "auto")])
+def test_drafts_keep_their_order_among_the_first_tokens(target, pools_of, tmp_path, kind, matmul):
+    write = {
+        "lm": lambda: write_model(tmp_path, CONFIGS["dense"], noise=0.1),
+        "block": lambda: write_drafter(tmp_path, "dspark"),
+        "specblock": lambda: write_paired(tmp_path, "specblock"),
+    }
+    drafter = {"kind": kind, "model": write[kind](), "width": 1, "children": 16}
+    drafter |= {"blocks": 1} if kind == "specblock" else {"depth": 1}
+    model, config = (
+        load_model(target().folder, matmul=matmul),
+        {"engine": ENGINE | {"matmul": matmul}, "forest": {"budget": 16}},
+    )
+    engines = [
+        Engine(model, config | {"drafter": drafter | keys}) for keys in ({}, {"dtype": "int8", "vocabulary": 64})
+    ]
+    assert any(leaf.dtype == np.int8 for leaf in jax.tree.leaves(engines[1]._loop.runner.models.drafter))
+    whole, cheap = (
+        {path: p for path, p in pools_of(e, PROMPT, PARAMS)[0][1].items() if len(path) == 1} for e in engines
+    )
+    assert max(cheap) < (64,) <= max(whole)
+    gaps = [cheap[path] - whole[path] for path in whole.keys() & cheap.keys()]
+    assert len(gaps) > 2
+    assert 0 < np.ptp(gaps) < 0.2
+    assert engines[1].generate(PROMPT, PARAMS)[0].token_ids == engines[0].generate(PROMPT, PARAMS)[0].token_ids
+
+
+def test_a_target_cannot_be_int8(tiny):
+    with pytest.raises(InputError, match="not 'int8'"):
+        load_model(tiny, "int8")
+    with pytest.raises(InputError, match="only a drafter may be"):
+        Engine(load_model(tiny, "int8", as_drafter=True))

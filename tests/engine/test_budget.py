@@ -1,0 +1,179 @@
+"""`forest.budget: auto`. Its choices are tested on made-up clocks, never on the machine's."""
+
+import json
+
+import numpy as np
+import pytest
+
+from forest_jax import Engine, Pool, SamplingParams, load_model
+from forest_jax.config import ForestConfig, MeshConfig
+from forest_jax.config_file import load_config
+from forest_jax.engine.buckets import Buckets
+from forest_jax.engine.budget import AutoBudget, Load, Outcome
+from forest_jax.engine.costs import Costs, Round
+from forest_jax.engine.mesh import pick_mesh
+from forest_jax.engine.request import Request
+from forest_jax.engine.scheduler import Work
+from forest_jax.forest.pricing import Census, grow_at_a_price
+from forest_jax.round import Emitted
+from tests.engine.test_lossless import MIXED, PROMPTS
+from tests.tiny import token_ids
+
+BUCKETS, DEPTH = Buckets.plan(64, 256, ForestConfig(), 100, on_cpu=True), 8
+SIZES = [shape[:2] for shape in BUCKETS.decode]
+
+
+def seconds(sample):
+    """Memory bounds a pass up to 12 rows, and arithmetic from there."""
+    return 0.1 + 0.001 * sample.rows + 0.004 * max(sample.rows - 12, 0) + 0.006 * sample.levels + 1e-6 * sample.context
+
+
+def measured(file=None):
+    costs = Costs(SIZES, file)
+    for requests, most in SIZES:
+        for rows in {requests, (requests + most) // 2, most}:
+            for levels, context in ((1, 50), (DEPTH, 50), (1, 900)):
+                sample = Round(requests, most, requests, rows, levels * (most > requests), context * requests, 0)
+                costs.note(sample, seconds(sample))
+    costs.fit()
+    return costs
+
+
+def serve(budget, requests, rounds, *, edge=0.8, claimed=None):
+    """Chains whose edges are accepted with one chance. Returns the tokens a second, and the last round."""
+    tokens = time = 0
+    load, depths = Load(requests, 200 * requests, 0, 100 * requests), np.repeat(np.arange(1, DEPTH + 1), requests)
+    for _ in range(rounds):
+        choice = budget.choose(load)
+        best = np.resize(np.pad(depths, (0, 64)), len(choice.terms.floor))
+        chance = np.where((best > 0) & (best <= choice.depth), (claimed or edge) ** best, 1e-30)
+        chosen = (np.log(chance) >= choice.terms.floor) & (np.arange(len(best)) < choice.shape.budget)
+        accepted = (edge**best * chosen).sum()
+        counts, nodes = np.ones(requests), np.full(requests, chosen.sum() / requests)
+        counts[0] += np.floor(tokens + accepted) - np.floor(tokens)
+        census = Census(chance[None], best[None], np.array([choice.depth]), np.array([chance @ chosen]))
+        work = [Work(Request.made_up([]), 200, choice.depth)] * requests
+        outcome = Outcome(choice, load, work, Emitted(counts, None, nodes, None, census if choice.depth else None), 0)
+        tokens, time = tokens + requests + accepted, time + seconds(sample := outcome.as_round())
+        budget.note(outcome._replace(seconds=seconds(sample)))
+    return tokens / time, sample
+
+
+def best_fixed(requests, edge):
+    def speed(depth):
+        sample = Round(0, 0, requests, requests * (1 + depth), depth, 200 * requests, 0)
+        return requests * sum(edge**level for level in range(depth + 1)) / seconds(sample)
+
+    return max(map(speed, range(DEPTH + 1)))
+
+
+@pytest.fixture
+def budget():
+    return AutoBudget(BUCKETS, DEPTH, measured(), pick_mesh(MeshConfig()))
+
+
+def test_trees_shrink_to_nothing_under_load_and_come_back(budget):
+    nodes = []
+    for requests in (1, 4, 16, 64, 1):
+        speed, last = serve(budget, requests, 203)
+        assert speed > 0.96 * best_fixed(requests, 0.8)
+        nodes.append(last.rows / requests - 1)
+    assert nodes[0] > nodes[1] > nodes[2] > nodes[3] == 0
+    assert nodes[4] == pytest.approx(nodes[0], abs=1)
+
+
+@pytest.mark.parametrize("claimed", [0.01, 0.95], ids=["knows-it", "overconfident"])
+def test_a_useless_drafter_is_turned_off_and_a_recovered_one_on(budget, claimed):
+    assert serve(budget, 1, 600, edge=0.001, claimed=claimed)[0] > 0.97 * best_fixed(1, 0)
+    serve(budget, 1, 150)
+    assert serve(budget, 1, 50)[0] > 0.95 * best_fixed(1, 0.8)
+
+
+def test_a_long_gap_counts_against_drafting_again(budget):
+    budget.costs.note(sample := Round(1, 8, 1, 4, 3, 500, 400), seconds(sample) + 0.4)
+    budget.costs.fit()
+    assert budget.choose(Load(1, 500, 400, 500)).depth > 0
+    budget.reset()
+    assert budget.choose(Load(1, 500, 400, 3)).depth == 0
+
+
+def test_costs_follow_the_machine_without_changing_their_order():
+    costs, sample = measured(), Round(1, 32, 1, 20, 4, 300, 0)
+    for slowdown in (1, 1.3):
+        for _ in range(80):
+            costs.note(sample, slowdown * seconds(sample))
+        costs.fit()
+        for bucket, requests in (((1, 32), 1), ((16, 64), 9)):
+            rates = costs.rates(bucket, requests, 1000)
+            expected = seconds(Round(*bucket, requests, requests + 25, 3, 1000, 0))
+            assert rates.rows[25] + 3 * rates.level == pytest.approx(slowdown * expected, rel=0.06)
+
+
+def test_a_table_is_kept_and_a_damaged_one_is_not_trusted(tmp_path):
+    (costs := measured(file := tmp_path / "costs.json")).save()
+    again = Costs(SIZES, file)
+    assert again.load()
+    np.testing.assert_allclose(again.rates((4, 16), 3, 500).rows, costs.rates((4, 16), 3, 500).rows)
+    assert not Costs(SIZES[1:], file).load()
+    whole, first = file.read_text(), json.loads(file.read_text())["rounds"][0]
+    for damaged in (
+        whole[:-9],
+        "[]",
+        whole.replace('"version": 1', '"version": 2'),
+        whole.replace(str(first[-2]), "NaN"),
+    ):
+        file.write_text(damaged)
+        assert not Costs(SIZES, file).load()
+
+
+@pytest.mark.parametrize(("shared", "expected"), [(True, [[1, 1, 0], [1, 0, 0]]), (False, [[1, 0, 0], [1, 0, 0]])])
+def test_each_further_row_asks_for_more(shared, expected):
+    chances, floor = np.array([[0.9, 0.6, 0.35], [0.5, 0.3, 0.1]]), np.log([0.1, 0.1, 0.4, 0.7, 0.7])
+    pool = Pool(np.zeros((2, 3), np.int32), np.array([[-1, 0, 1], [-1, -1, 0]]), np.log(chances), 3)
+    chosen, census = grow_at_a_price(pool, 4, np.array([3, 3]), floor, shared=shared, branching=True, threshold=0.0)
+    assert chosen.tolist() == expected
+    np.testing.assert_allclose(census.chance, [[0.9, 0.6, 0.5, 0.35, 0.3]], rtol=1e-6)
+    assert (census.depth.tolist(), census.levels.tolist()) == ([[1, 2, 1, 3, 1]], [3])
+    assert census.expected[0] == pytest.approx((chances * expected).sum())
+
+
+@pytest.mark.parametrize(
+    ("drafter", "forest", "parts"),
+    [
+        ({}, {}, (True, True)),
+        ({"graft": False}, {"budget": "auto"}, (False, True)),
+        ({"rule": "recursive_rejection"}, {}, (False, True)),
+        ({}, {"budget": 9}, (False, False)),
+    ],
+)
+def test_it_is_the_default_and_brings_retrieval_and_calibration(drafter, forest, parts):
+    config = load_config({"drafter": {"kind": "lm"} | drafter, "forest": forest})
+    assert (config.drafter.graft, config.drafter.calibrate) == parts
+
+
+def test_no_choice_changes_a_token_or_compiles(tiny, tiny_drafter, plain, tmp_path, monkeypatch):
+    monkeypatch.setattr("forest_jax.engine.survey.cache_root", lambda: tmp_path)
+    config = {"drafter": {"kind": "lm", "depth": 3, "width": 2, "children": 2}, "sampling": {"max_tokens": 24}}
+    config["engine"] = {"max_concurrency": 2, "page_size": 4, "prefill_chunk": 16}
+    tasks, models = [], (load_model(tiny), load_model(tiny_drafter, "int8", as_drafter=True))
+    for _ in range(2):
+        tasks.append(set())
+        engine = Engine(models[0], config, drafter=models[1], progress=lambda task, *_: tasks[-1].add(task))
+    assert ["Measuring costs" in each for each in tasks] == [True, False]
+    expected = token_ids(plain.generate(PROMPTS, MIXED))
+    assert token_ids(engine.generate(PROMPTS, MIXED)) == expected
+
+    budget, random, used = engine._loop.budget, np.random.default_rng(0), set()
+
+    def at_random(load):
+        shapes = budget.buckets.for_decode(load.requests)
+        used.add(shape := shapes[random.integers(len(shapes))] if random.random() < 0.5 else shapes[0])
+        return budget.widest(shape, random.integers(shape.budget + 1))
+
+    monkeypatch.setattr(budget, "choose", at_random)
+    assert token_ids(engine.generate(PROMPTS, MIXED)) == expected
+    alone = SamplingParams(max_tokens=50)
+    assert token_ids(engine.generate(PROMPTS[:1], alone)) == token_ids(plain.generate(PROMPTS[:1], alone))
+    assert used == set(budget.buckets.decode)
+    assert engine.report()["compiles_after_warmup"] == 0
+    assert engine._loop.accepted[2] > 0
