@@ -33,6 +33,7 @@ from forest_jax.engine.topologies import describe  # noqa: E402
 from pallas_kernels import tiles  # noqa: E402
 
 KERNEL_NAMES = {"attention": "tree_attention", "scan": "tree_scan", "experts": "g*m"}  # in the dumps' names
+TIMED = {"NVIDIA H100": ["attention.gpu"]}  # these shipped sizes come from the device itself, and stay
 
 
 def compile_case(case: Case, backend: str, device: jax.Device) -> str:
@@ -88,7 +89,8 @@ def main(topology: str) -> None:
                 print(name, sizes, ", ".join(f"{key} {value:.4g}" for key, value in facts.items()), flush=True)
                 scores.append(facts["score"])
             chosen[name] = tiles.CANDIDATES[name][int(np.argmin(scores))]
-    tiles.store(tiles.SHIPPED, re.sub(r"(?<=\d\d\d)[- ].*", "", device.device_kind), chosen)
+    kind = re.sub(r"(?<=\d\d\d)[- ].*", "", device.device_kind)
+    tiles.store(tiles.SHIPPED, kind, {name: sizes for name, sizes in chosen.items() if name not in TIMED.get(kind, ())})
 
 
 if __name__ == "__main__":

@@ -63,10 +63,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _show(report: dict[str, Any], source: str) -> None:
-    console, peak = (
-        Console(file=sys.stdout, markup=False, highlight=False, emoji=False),
-        report["peak_gigabytes_per_second"],
-    )
+    console = Console(file=sys.stdout, markup=False, highlight=False, emoji=False)
+    peak = report["peak_gigabytes_per_second"]
     console.print(printable(f"{report['device']}, JAX {report['jax']}: {peak:.0f} GB/s at its peak ({source})"))
     table = Table("Kernel", "Load", "Back end", "Error", "µs", "GB/s", "Of peak")
     for row in report["kernels"]:

@@ -19,9 +19,12 @@ _SOURCES = Path(__file__).parent / "csrc"
 _KERNELS = ("matmul", "int8_matmul", "grouped_matmul", "attention", "rms_norm", "swiglu")
 _COMMON_FLAGS = ("-std=c++17", "-O3", "-shared", "-fPIC", "-pthread", "-fvisibility=hidden", "-ffp-contract=fast", "-w")
 
+_AVX512 = ("avx512f", "avx512bw", "avx512vl", "fma", "f16c")
 # Best first, each with the processor features that it needs.
 _INSTRUCTION_SETS = {
-    "avx512_bf16": ("avx512f", "avx512bw", "avx512vl", "avx512_bf16", "avx512_vnni", "fma", "f16c"),
+    "avx512_bf16": (*_AVX512, "avx512_vnni", "avx512_bf16"),
+    "avx512_vnni": (*_AVX512, "avx512_vnni"),
+    "avx512": _AVX512,
     "avx2": ("avx2", "fma", "f16c"),
     "portable": (),
 }

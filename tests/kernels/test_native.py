@@ -24,7 +24,7 @@ def multiply(request, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 64, 32), (13, 301, 75), (5, 1, 1), (131, 600, 320)])
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 64, 32), (13, 301, 75), (5, 1, 1), (131, 600, 320), (80, 5001, 40)])
 def test_matches_numpy(multiply, dtype, rows, inputs, outputs):
     random = np.random.default_rng(0)
     x, weight = (
@@ -32,7 +32,7 @@ def test_matches_numpy(multiply, dtype, rows, inputs, outputs):
         random.standard_normal((outputs, inputs)).astype(dtype),
     )
     expected = x.astype(dtype).astype(np.float64) @ weight.astype(np.float64).T
-    np.testing.assert_allclose(multiply(x, weight), expected, atol=2e-4)
+    np.testing.assert_allclose(multiply(x, weight), expected, atol=1e-5 * inputs**0.5 + 1e-7 * inputs)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

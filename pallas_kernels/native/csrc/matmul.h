@@ -35,15 +35,21 @@ class Matmul {
       : args_(args),
         steps_(CeilDiv(args.inputs, kPair)),
         // The extra line keeps the rows of a tile out of one cache set.
-        stride_(RoundUp(args.inputs, kCacheLine) + kCacheLine / sizeof(Input)),
-        tiles_(CeilDiv(args.rows, kTileRows)),
-        tile_rows_(CeilDiv(args.rows, tiles_)) {}
+        stride_(RoundUp(args.inputs, kCacheLine) + kCacheLine / sizeof(Input)) {}
 
   void Run() {
     static thread_local Scratch scratch;
     x_ = scratch.Reserve<Input>(args_.rows * stride_);
     ForEachRow(args_.rows, args_.inputs, [&](int64_t row) { RoundInput(row); });
-    ForEachPanel(args_.outputs, [&](int64_t panel) { Panel(panel); });
+    // Every panel reads a block of x, which must stay in the second-level cache. Each sum keeps its order.
+    const int64_t rows = EvenPart(args_.rows, kBlockRows);
+    const int64_t slabs = EvenPart(CeilDiv(steps_, kSlabSteps), kBlockBytes / (rows * kSlabSteps * kPair * sizeof(Input)));
+    for (int64_t row = 0; row < args_.rows; row += rows) {
+      for (int64_t step = 0; step < steps_; step += slabs * kSlabSteps) {
+        const Block block{row, std::min(rows, args_.rows - row), step, std::min(step + slabs * kSlabSteps, steps_)};
+        ForEachPanel(args_.outputs, [&](int64_t panel) { Panel(panel, block); });
+      }
+    }
   }
 
  private:
@@ -59,6 +65,11 @@ class Matmul {
   static constexpr int kStepBytes = kPanel * kPair * sizeof(Weight);
   static constexpr int64_t kSlabSteps = 8192 / kStepBytes;
   static constexpr int kPrefetchBytes = 12288;
+  static constexpr int64_t kBlockRows = 72, kBlockBytes = 640 << 10;
+
+  struct Block {
+    int64_t first_row, rows, first_step, last_step;
+  };
 
   void RoundInput(int64_t row) {
     const float* from = args_.x + row * args_.inputs;
@@ -76,28 +87,30 @@ class Matmul {
 
   // All tiles pass over one slab of a panel while it is in the first-level cache, and each fetches its share of a
   // later slab, so that memory and arithmetic are both busy all the time.
-  void Panel(int64_t panel) const {
-    static thread_local Scratch scratch;
-    float* sums = scratch.Reserve<float>(args_.rows * kPanel);
-    std::fill_n(sums, args_.rows * kPanel, 0.f);
-    const int64_t advance = CeilDiv(kStepBytes, tiles_ * (kPanel / (2 * kLanes)));
-    for (int64_t step = 0; step < steps_; step += kSlabSteps) {
-      const int64_t steps = std::min(kSlabSteps, steps_ - step);
+  void Panel(int64_t panel, const Block& block) const {
+    alignas(kCacheLine) float sums[kBlockRows * kPanel];
+    float* y = args_.y + block.first_row * args_.outputs + panel * kPanel;
+    const int64_t width = std::min<int64_t>(kPanel, args_.outputs - panel * kPanel);
+    std::fill_n(sums, block.rows * kPanel, 0.f);
+    for (int64_t row = 0; block.first_step && row < block.rows; ++row) {
+      std::copy_n(y + row * args_.outputs, width, sums + row * kPanel);
+    }
+    const int64_t tile_rows = EvenPart(block.rows, kTileRows);
+    const int64_t advance = CeilDiv(kStepBytes, CeilDiv(block.rows, tile_rows) * (kPanel / (2 * kLanes)));
+    for (int64_t step = block.first_step; step < block.last_step; step += kSlabSteps) {
+      const int64_t steps = std::min(kSlabSteps, block.last_step - step);
+      const Input* x = x_ + block.first_row * stride_ + step * kPair;
       const Weight* slab = static_cast<const Weight*>(args_.weights) + (panel * steps_ + step) * kPanel * kPair;
       const char* ahead = reinterpret_cast<const char*>(slab) + kPrefetchBytes;
-      for (int64_t row = 0; row < args_.rows; row += tile_rows_) {
+      for (int64_t row = 0; row < block.rows; row += tile_rows) {
         for (int column = 0; column < kPanel; column += 2 * kLanes, ahead += advance * steps) {
-          WithConstant<kTileRows>(std::min(tile_rows_, args_.rows - row), [&](auto rows) {
-            Tile<rows()>(x_ + row * stride_ + step * kPair, slab + column * kPair, steps, sums + row * kPanel + column,
-                         ahead, advance);
+          WithConstant<kTileRows>(std::min(tile_rows, block.rows - row), [&](auto rows) {
+            Tile<rows()>(x + row * stride_, slab + column * kPair, steps, sums + row * kPanel + column, ahead, advance);
           });
         }
       }
     }
-    const int64_t width = std::min<int64_t>(kPanel, args_.outputs - panel * kPanel);
-    for (int64_t row = 0; row < args_.rows; ++row) {
-      std::copy_n(sums + row * kPanel, width, args_.y + row * args_.outputs + panel * kPanel);
-    }
+    for (int64_t row = 0; row < block.rows; ++row) std::copy_n(sums + row * kPanel, width, y + row * args_.outputs);
   }
 
   template <int kRows>
@@ -133,7 +146,7 @@ class Matmul {
   }
 
   const MatmulArgs args_;
-  const int64_t steps_, stride_, tiles_, tile_rows_;
+  const int64_t steps_, stride_;
   Input* x_ = nullptr;
 };
 

@@ -21,7 +21,7 @@ class Int8Matmul {
     ForEachRow(args_.rows, args_.inputs, [&](int64_t row) {
       for (int64_t block = 0; block < blocks_; ++block) Prepare(row, block);
     });
-    const int64_t tile_rows = CeilDiv(args_.rows, CeilDiv(args_.rows, kTileRows));
+    const int64_t tile_rows = EvenPart(args_.rows, kTileRows);
     ForEachPanel(args_.outputs, [&](int64_t panel) {
       for (int64_t row = 0; row < args_.rows; row += tile_rows) {
         for (int column = 0; column < kPanel; column += 2 * kLanes) {

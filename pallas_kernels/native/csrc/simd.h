@@ -33,6 +33,8 @@ using Stored = std::conditional_t<F == kFloat32, float, uint16_t>;
 
 inline int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 inline int64_t RoundUp(int64_t a, int64_t b) { return CeilDiv(a, b) * b; }
+// The size of the fewest equal parts that are no larger than `most`.
+inline int64_t EvenPart(int64_t whole, int64_t most) { return CeilDiv(whole, CeilDiv(whole, most)); }
 
 template <typename T>
 inline T Load(const void* from) {
