@@ -12,10 +12,13 @@ OFFLINE = JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 TPU_WORKER_HOSTNAMES=localhost 
 	$(shell for flags in -n -rn; do unshare $$flags true 2>/dev/null && echo unshare $$flags && break; done)
 
 .DELETE_ON_ERROR:
-.PHONY: run bench test lint test-accelerators lock
+.PHONY: run serve bench test lint test-accelerators lock
 
 run: .venv/ready-$(EXTRA)
 	.venv/bin/python scripts/decode.py --config $(CONFIG) $(ARGS)
+
+serve: .venv/ready-$(EXTRA)
+	.venv/bin/python scripts/serve.py --config $(CONFIG) $(ARGS)
 
 bench: .venv/ready-$(EXTRA)
 	.venv/bin/python scripts/bench.py --config $(CONFIG) $(ARGS)
@@ -33,7 +36,7 @@ NEWEST_TESTS ?= tests/accelerators tests/kernels tests/forest tests/engine/test_
 	'tests/meshes/test_virtual_devices.py::test_tokens_equal_those_of_one_device[hybrid-2-4]' \
 	'tests/drafters/test_block.py::test_on_a_mesh[dflash2-2-4]'
 test-accelerators: .venv-newest/ready
-	$(OFFLINE) .venv-newest/bin/pytest -q -n $(WORKERS) --dist worksteal $(ARGS) $(NEWEST_TESTS)
+	$(OFFLINE) .venv-newest/bin/pytest -q -rs -n $(WORKERS) --dist worksteal $(ARGS) $(NEWEST_TESTS)
 
 # Arguments: the Python, the lock file, the extras.
 define install
@@ -43,19 +46,24 @@ define install
 	touch $@
 endef
 
+COMMA = ,
 .venv/ready-%: pyproject.toml requirements/run.lock
-	$(call install,$(PYTHON),requirements/run.lock,$(if $(filter none,$*),,[$*]))
+	$(call install,$(PYTHON),requirements/run.lock,[serve$(if $(filter none,$*),,$(COMMA)$*)])
 
 .venv-dev/ready: pyproject.toml requirements/dev.lock requirements/references.txt
 	$(call install,$(PYTHON),requirements/dev.lock,[dev])
 	$(@D)/bin/python -m pip install --quiet --no-deps --requirement requirements/references.txt
 
-NEWEST_EXTRAS = [test,tpu,cuda]
+# Some platforms and package indexes have no libtpu. The compiles for TPU are then reported as skipped.
+NEWEST_EXTRAS = [test,cuda]
 .venv-newest/ready: pyproject.toml requirements/run.lock
 	$(call install,"$$(sh scripts/find_python312.sh)",requirements/run.lock,$(NEWEST_EXTRAS))
+	if $(@D)/bin/python -m pip index versions libtpu >/dev/null 2>&1; \
+	then $(@D)/bin/python -m pip install --quiet --constraint requirements/run.lock --editable '.[tpu]'; \
+	else echo "warning: the package index does not offer libtpu, so nothing will be compiled for TPU" >&2; fi
 
 # Needs uv. There are two files because PyTorch and JAX ask for different CUDA libraries.
 LOCK = uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate --upgrade pyproject.toml
 lock:
-	$(LOCK) --extra test --extra cuda --extra cuda12 --extra tpu --output-file requirements/run.lock
+	$(LOCK) --extra serve --extra test --extra cuda --extra cuda12 --extra tpu --output-file requirements/run.lock
 	$(LOCK) --extra dev --output-file requirements/dev.lock

@@ -2,9 +2,11 @@
 
 from forest_jax.config import SamplingParams
 from forest_jax.drafters.protocol import Drafter, Verified
+from forest_jax.engine.asynchronous import AsyncEngine, AsyncRequest
 from forest_jax.engine.engine import Engine
 from forest_jax.engine.request import Result, TokenLogprob, Update
 from forest_jax.engine.setup import load_model
+from forest_jax.engine.trace import Trace
 from forest_jax.errors import InputError
 from forest_jax.forest.acceptance import Accepted, accept
 from forest_jax.forest.batch import Batch
@@ -14,6 +16,8 @@ from forest_jax.models.cache import Capacity
 
 __all__ = [
     "Accepted",
+    "AsyncEngine",
+    "AsyncRequest",
     "Batch",
     "Capacity",
     "Drafter",
@@ -24,6 +28,7 @@ __all__ = [
     "Result",
     "SamplingParams",
     "TokenLogprob",
+    "Trace",
     "Update",
     "Verified",
     "accept",

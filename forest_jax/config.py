@@ -80,6 +80,8 @@ class EngineConfig(Section):
     page_size: int = Field(default=64, ge=1, le=4096)
     pages: _AutoSize = None
     prefill_chunk: Annotated[Annotated[int, Field(ge=1, le=65536)] | None, AUTO] = None
+    prefix_cache: Annotated[bool | None, AUTO] = None
+    saved_states: int = Field(default=8, ge=1, le=65536)
     attention: Literal["auto", AttentionBackend] = "auto"
     matmul: Literal["auto", MatmulBackend] = "auto"
     scan: Literal["auto", ScanBackend] = "auto"

@@ -14,6 +14,7 @@ from forest_jax.drafters.kinds import KINDS
 from forest_jax.errors import InputError, first_line, nearest
 from forest_jax.schema import parse
 from forest_jax.text_files import read_text
+from forest_jax.yaml_text import line_of, load_yaml
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -28,26 +29,25 @@ _NOT_OF_A_METHOD = {
 }
 
 
-class _Loader(yaml.SafeLoader):
-    """PyYAML keeps the last of two equal keys without a word."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        problem=f"the key {key.value!r} appears twice", problem_mark=key.start_mark
-                    )
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
 def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
     """Paths in a file are relative to that file; paths in a mapping or an override, to the working directory."""
-    settings = copy.deepcopy(dict(source)) if isinstance(source, Mapping) else _read(_find(Path(source)))
-    settings = {section: keys for section, keys in settings.items() if keys is not None}
     changes = [_parse_override(override) for override in overrides]
+    if isinstance(source, Mapping):
+        return _build(copy.deepcopy(dict(source)), changes)
+    text = read_text(path := _find(Path(source)))
+    settings = _read(path, text)
+    try:
+        return _build(settings, changes)
+    except InputError as error:
+        key = str(error).partition(": ")[0]
+        is_overridden = any(f"{a}.".startswith(f"{b}.") for own, _ in changes for a, b in ((key, own), (own, key)))
+        if is_overridden or (line := line_of(text, key.split("."))) is None:
+            raise
+        raise InputError(f"{path}, line {line}: {error}") from None
+
+
+def _build(settings: dict[str, Any], changes: list[tuple[str, Any]]) -> Config:
+    settings = {section: keys for section, keys in settings.items() if keys is not None}
     drafter, kind = settings.get("drafter"), settings.get("method") and _method(settings)["drafter"]["kind"]
     kind = drafter.get("kind", kind) if isinstance(drafter, dict) else None
     for key, value in changes:
@@ -87,7 +87,7 @@ def _method(settings: dict[str, Any]) -> dict[str, Any]:
     files, name = {path.stem: path for path in (_preset_folder() / "methods").glob("*.yaml")}, str(settings["method"])
     if name not in files:
         raise InputError(f"method: unknown method {name!r}; {nearest(name, files)}")
-    return _read(files[name])
+    return _read(files[name], read_text(files[name]))
 
 
 def _apply_method(settings: dict[str, Any], overrides: dict[str, Any]) -> None:
@@ -119,9 +119,9 @@ def _find(path: Path) -> Path:
     )
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read(path: Path, text: str) -> dict[str, Any]:
     try:
-        settings = yaml.load(read_text(path), _Loader)
+        settings = load_yaml(text)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{path}{line}: {error.problem}") from None
@@ -144,6 +144,6 @@ def _parse_override(override: str) -> tuple[str, Any]:
     if key in _TEXT_KEYS and text != "null" and not text.startswith(("[", '"', "'")):
         return key, text  # YAML would read "###" as a comment and "Q:" as a mapping
     try:
-        return key, yaml.load(text, _Loader)
+        return key, load_yaml(text)
     except (yaml.YAMLError, ValueError, RecursionError):
         raise InputError(f"{key}: {text!r} is not a YAML value") from None

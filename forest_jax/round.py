@@ -12,18 +12,19 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from forest_jax.drafters.protocol import Drafter, Verified
 from forest_jax.flat import Flat
 from forest_jax.forest.acceptance import Accepted, accept
 from forest_jax.forest.batch import Batch, Slots
 from forest_jax.forest.growth import Pool, grow
+from forest_jax.forest.masking import Masks, constrain
 from forest_jax.forest.packing import Forest, candidate_paths, pack, pack_known
 from forest_jax.forest.pricing import Census, grow_at_a_price
 from forest_jax.forest.rejection import choose_by_rejection
 from forest_jax.forest.sampling import Logprobs, choose, logprobs
-from forest_jax.models.cache import Cache, Layout, Pending
+from forest_jax.models.cache import Cache, Layout, Pending, RecurrentState
 from forest_jax.models.decoder import Decoder
 
 # Calls a named stage; a benchmark passes one that also times it.
@@ -42,11 +43,12 @@ class Models:
 
 
 class State(NamedTuple):
-    """What rounds change. Each round donates it to the next."""
+    """What rounds change. Each round donates it to the next. `saved` holds the prefix cache's recurrent states."""
 
     slots: Slots
     cache: Cache
     drafter: Any
+    saved: list[RecurrentState]
 
 
 class Shape(NamedTuple):
@@ -60,6 +62,22 @@ class Shape(NamedTuple):
     threshold: float = 0.0
 
 
+class Extras(NamedTuple):
+    """What few rounds need: the caller's constraints, and the trees for a trace."""
+
+    masks: Masks | None = None
+    traced: bool = False
+
+
+class Grown(NamedTuple):
+    """A round's rows, with each one's priority and whether it was accepted. The leading axis is that of data shards."""
+
+    token: Int[Array, "shards rows"]
+    parent: Int[Array, "shards rows"]
+    chance: Float[Array, "shards rows"]
+    kept: Bool[Array, "shards rows"]
+
+
 class Emitted(NamedTuple):
     """What the host reads after a round: the first `counts[r]` tokens of request r, which had `nodes[r]` candidates."""
 
@@ -68,15 +86,18 @@ class Emitted(NamedTuple):
     nodes: Int[Array, "requests"]
     logprobs: Logprobs
     census: Census | None = None
+    grown: Grown | None = None
 
 
 def _call(name: str, stage: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return stage(*args, **kwargs)
 
 
-def run_round(models: Models, state: State, batch: Batch, shape: Shape, call: Call = _call) -> tuple[State, Emitted]:
+def run_round(
+    models: Models, state: State, batch: Batch, shape: Shape, extras: Extras, call: Call = _call, shard: Any = 0
+) -> tuple[State, Emitted]:
     """Advance every request: by a chunk of its prompt, by one token, or by an accepted path and one token more."""
-    census = None
+    census = grown = None
     if shape.budget:
         pool, drafter_state, anchors = call("draft", draft, models.drafter, state.drafter, batch)
         state = state._replace(drafter=drafter_state)
@@ -91,9 +112,15 @@ def run_round(models: Models, state: State, batch: Batch, shape: Shape, call: Ca
     verified, pending = call(
         "verify", verify, models.target, state.cache, batch, forest, models.vocab_size, models.taps
     )
-    accepted, emitted = call("accept", sample_and_accept, batch, forest, verified)
+    allowed = verified
+    if extras.masks is not None:
+        logits = call("accept", constrain, verified.local_logits, forest, shard, extras.masks, verified.shards)
+        allowed = replace(verified, local_logits=logits)
+    accepted, emitted = call("accept", sample_and_accept, batch, forest, allowed)
+    if extras.traced and shape.budget:
+        grown = _grown(pool, chosen, anchors, accepted.keep)
     state = call("commit", commit, models.drafter, state, batch, forest, verified, pending, accepted)
-    return state, emitted._replace(census=census)
+    return state, emitted._replace(census=census, grown=grown)
 
 
 @functools.partial(jax.jit, donate_argnames="state")
@@ -148,11 +175,17 @@ def commit(
 ) -> State:
     """The only stage that writes the target's cache and the texts."""
     observer = drafter.tree
-    return State(
+    return state._replace(
         slots=state.slots.append(batch, accepted.tokens, accepted.count),
         cache=state.cache.commit(pending, _layout(batch, forest), accepted.keep),
         drafter=None if observer is None else observer.observe(state.drafter, batch, forest, verified, accepted),
     )
+
+
+@jax.jit
+def _grown(pool: Pool, chosen: Array, anchors: tuple[Array, Array], keep: Bool[Array, "rows"]) -> Grown:
+    forest = pack(replace(pool, estimate=jnp.exp(jnp.minimum(pool.priority, 0))), chosen, *anchors, len(keep))
+    return jax.tree.map(lambda values: values[None], Grown._make([forest.token, forest.parent, forest.estimate, keep]))
 
 
 def _layout(batch: Batch, forest: Forest) -> Layout:

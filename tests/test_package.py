@@ -9,7 +9,19 @@ from forest_jax.config_file import load_config
 from forest_jax.drafters.kinds import KINDS
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["cli", "benchmark", "training", "engine", "config_file", "config", "round", "drafters", "models", "forest"]
+LAYERS = [
+    "cli",
+    "serving",
+    "benchmark",
+    "training",
+    "engine",
+    "config_file",
+    "config",
+    "round",
+    "drafters",
+    "models",
+    "forest",
+]
 
 
 def test_importing_touches_no_device_and_changes_no_setting():

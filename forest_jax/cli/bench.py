@@ -16,7 +16,7 @@ import numpy as np
 from forest_jax.benchmark.peers import Peer, ServerPeer, TransformersPeer
 from forest_jax.cli.bench_display import plot, print_tables
 from forest_jax.cli.outputs import check_writable, write_text
-from forest_jax.cli.prompts import Entry, read_prompts
+from forest_jax.cli.prompts import Entry, read_first_turns
 from forest_jax.cli.terminal import ProgressDisplay, say
 from forest_jax.config import Config, SamplingParams
 from forest_jax.config_file import load_config
@@ -92,7 +92,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     """The JSON is written again after each load, so an interrupted run keeps what it measured."""
     config = load_config(arguments.config, arguments.overrides)
-    files = {path: read_prompts(path) for path in arguments.prompts or [_OWN_PROMPTS]}
+    files = {path: read_first_turns(path) for path in arguments.prompts or [_OWN_PROMPTS]}
     concurrencies = arguments.concurrency or [config.engine.max_concurrency]
     picture = arguments.plot or arguments.output.parent / f"{arguments.output.stem}.png"
     others = {name: load_config(name, arguments.overrides) for name in arguments.others}

@@ -7,11 +7,18 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from forest_jax.cli import bench, bench_kernels, decode, plan, train
+from forest_jax.cli import bench, bench_kernels, decode, plan, serve, train
 from forest_jax.cli.terminal import LogHandler, say
 from forest_jax.errors import InputError, first_line, nearest
 
-_COMMANDS = {"decode": decode, "bench": bench, "bench kernels": bench_kernels, "plan": plan, "train": train}
+_COMMANDS = {
+    "decode": decode,
+    "serve": serve,
+    "bench": bench,
+    "bench kernels": bench_kernels,
+    "plan": plan,
+    "train": train,
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -32,6 +39,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         say("interrupted")
         return 130
+    except MemoryError as error:
+        say(f"error: {str(error) or 'out of memory'}")
+        return 1
     except BrokenPipeError:  # the reader has had enough, as with `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1

@@ -12,7 +12,7 @@ def check_writable(outputs: dict[str, Path | None], inputs: Iterable[Path | None
     """Refuse, before a long run, an output that cannot be written or that would replace another file of the run."""
     taken = {path.resolve() for path in inputs if path is not None}
     for flag, path in outputs.items():
-        if path is None or _is_stream(path):
+        if path is None or is_stream(path):
             continue
         if path.resolve() in taken:
             raise InputError(f"{flag} {path} is also another file of this run, which it would replace")
@@ -30,7 +30,7 @@ def check_writable(outputs: dict[str, Path | None], inputs: Iterable[Path | None
 def write_text(path: Path, text: str) -> None:
     """Replace a file whole or not at all."""
     content = text.encode(errors="backslashreplace")  # in JSON, that is also the escape for a lone surrogate
-    if _is_stream(path):
+    if is_stream(path):
         # Opened again by name, standard output would get an offset of its own and overwrite what is printed.
         with os.fdopen(os.dup(1), "wb") if is_standard_output(path) else path.open("ab") as stream:
             stream.write(content)
@@ -43,5 +43,6 @@ def is_standard_output(path: Path | None) -> bool:
     return str(path) in ("/dev/stdout", "/dev/fd/1")
 
 
-def _is_stream(path: Path) -> bool:
+def is_stream(path: Path) -> bool:
+    """Whether it can only be written to, from start to end."""
     return path.is_fifo() or path.is_char_device() or str(path).startswith(("/dev/std", "/dev/fd/"))

@@ -1,73 +1,125 @@
-"""Reads a file of prompts in JSON Lines."""
+"""Reads a file of prompts."""
 
 import json
-import math
+import logging
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from forest_jax.cli.records import Cell, LineError, load_json, plain_key, read_records
 from forest_jax.config import SamplingParams
 from forest_jax.engine.intake import Prompt
 from forest_jax.errors import InputError, nearest
 from forest_jax.schema import parse
-from forest_jax.text_files import read_text
+from forest_jax.text_files import name_of, read_text
 
+logger = logging.getLogger(__name__)
+
+_MOST_MEBIBYTES = 256
 _FORMS = {
     "prompt": "a string",
     "messages": "a list of objects with a role and content",
     "prompt_token_ids": "a list of integers",
+    "turns": "a list of one or more strings",
 }
-_KEYS = {"id", *_FORMS, *SamplingParams.model_fields}
+_IDS = ("id", "question_id")
+_CARRIED = ("category", "reference", "metadata")
+_KEYS = {*_IDS, *_FORMS, *_CARRIED, *SamplingParams.model_fields}
 
 
 class Entry(NamedTuple):
-    """One line. An `id` of None stands for the prompt's index in the run."""
+    """One record. An `id` of None stands for the prompt's index in the run.
+
+    `later_turns` are the user's messages after each answer, and `carried` goes to the result as it is.
+    """
 
     id: Any
     prompt: Prompt
     params: SamplingParams | None
+    later_turns: tuple[str, ...] = ()
+    carried: Mapping[str, Any] = {}
 
 
 def read_prompts(path: Path) -> list[Entry]:
-    """Every line that is not blank. The first wrong one is refused with its number."""
-    lines = enumerate(read_text(path).split("\n"), start=1)  # `splitlines` would also split inside JSON strings
-    entries = [_parse_line(line, f"{path}, line {number}") for number, line in lines if line.strip()]
+    """Every record that is not blank. The first wrong one is refused with its line."""
+    text, entries = read_text(path, _MOST_MEBIBYTES), []
+    try:
+        for line, record in read_records(text, path.suffix.lower(), _FORMS):
+            try:
+                entries.append(_entry({"prompt": record} if isinstance(record, str) else record))
+            except InputError as error:
+                raise LineError(line, error) from None
+    except LineError as error:
+        raise InputError(f"{name_of(path)}, {error}") from None
     if not entries:
-        raise InputError(f"{path} holds no prompts")
+        raise InputError(f"{name_of(path)} holds no prompts")
     return entries
 
 
-def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def read_first_turns(path: Path) -> list[Entry]:
+    """For a command that holds no conversations."""
+    entries = read_prompts(path)
+    if any(entry.later_turns for entry in entries):
+        logger.warning("%s has conversations of several turns, and this command takes the first of each", name_of(path))
+    return entries
+
+
+def _entry(record: Any) -> Entry:
+    if not isinstance(record, dict):
+        raise InputError('expected a string, or an object such as {"prompt": "..."}')
+    content = _with_plain_keys(record)
+    for key in content:
+        if key not in _KEYS:
+            raise InputError(f"unknown key {key!r}; {nearest(key, _KEYS)}")
+    # Tables export their gaps as null.
+    content = {key: _typed(key, v) if isinstance(v, Cell) else v for key, v in content.items() if v is not None}
+    forms = [form for form in _FORMS if form in content]
+    if len(forms) != 1:
+        raise InputError(f"needs exactly one of {', '.join(_FORMS)}")
+    prompt, later = content.pop(forms[0]), []
+    if forms[0] == "messages" and isinstance(prompt, list):
+        prompt = [_with_plain_keys(message) if isinstance(message, dict) else None for message in prompt]
+    if not _has_form(forms[0], prompt):
+        raise InputError(f"{forms[0]} must be {_FORMS[forms[0]]}")
+    if forms[0] == "messages":
+        prompt = [message | {"role": message["role"].lower()} for message in prompt]
+    if forms[0] == "turns":
+        prompt, *later = prompt
+    ids = [content.pop(key) for key in _IDS if key in content]
+    carried = {key: content.pop(key) for key in _CARRIED if key in content} | dict(zip(_IDS[1:], ids[1:], strict=False))
+    try:
+        json.dumps([ids, carried], allow_nan=False)
+    except ValueError:
+        raise InputError("a number is too large to be written as JSON") from None
+    return Entry(ids[0] if ids else None, prompt, parse(SamplingParams, content), tuple(later), carried)
+
+
+def _with_plain_keys(record: dict[str, Any]) -> dict[str, Any]:
     content: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in content:
-            raise InputError(f"the key {key!r} appears twice")
-        content[key] = value
+    for key, value in record.items():
+        if plain_key(key) in content:
+            raise InputError(f"the key {plain_key(key)!r} appears twice")
+        content[plain_key(key)] = value
     return content
 
 
-def _parse_line(line: str, where: str) -> Entry:
-    try:
-        content = json.loads(line, object_pairs_hook=_unique_keys)
-    except json.JSONDecodeError as error:
-        raise InputError(f"{where}: not one JSON object a line ({error.msg} at column {error.colno})") from None
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{where}: {error}") from None
-    if not isinstance(content, dict):
-        raise InputError(f'{where}: expected an object such as {{"prompt": "..."}}')
-    for key in content:
-        if key not in _KEYS:
-            raise InputError(f"{where}: unknown key {key!r}; {nearest(key, _KEYS)}")
-    content = {key: value for key, value in content.items() if value is not None}  # tables export gaps as null
-    forms = [form for form in _FORMS if form in content]
-    if len(forms) != 1:
-        raise InputError(f"{where}: needs exactly one of {', '.join(_FORMS)}")
-    prompt = content.pop(forms[0])
-    if not _has_form(forms[0], prompt):
-        raise InputError(f"{where}: {forms[0]} must be {_FORMS[forms[0]]}")
-    identifier = content.pop("id", None)
-    if isinstance(identifier, float) and not math.isfinite(identifier):
-        raise InputError(f"{where}: the id {identifier} cannot be written as JSON")
-    return Entry(identifier, prompt, parse(SamplingParams, content, where))
+def _typed(column: str, cell: Cell) -> Any:
+    """A table has only text. Numbers and flags are left for the settings to read."""
+    if column in _IDS:
+        return int(cell) if re.fullmatch(r"0|[1-9][0-9]{0,17}", cell) else str(cell)
+    if column in ("prompt", *_CARRIED):
+        return str(cell)
+    if column in (*_FORMS, "stop_token_ids", "stop"):
+        try:
+            value = load_json(cell)
+        except ValueError as error:
+            if column != "stop":
+                raise InputError(f"{column} must be written as JSON ({error})") from None
+            value = None
+        return str(cell) if column == "stop" and not isinstance(value, list) else value
+    is_fraction = cell.has_decimal_comma and SamplingParams.model_fields[column].annotation is float
+    return cell.strip().replace(",", ".") if is_fraction else cell.strip()
 
 
 def _has_form(form: str, prompt: Any) -> bool:
@@ -76,8 +128,7 @@ def _has_form(form: str, prompt: Any) -> bool:
     if not isinstance(prompt, list):
         return False
     if form == "messages":
-        return all(
-            isinstance(message, dict) and "role" in message and message.keys() & {"content", "tool_calls"}
-            for message in prompt
-        )
+        return all(m and isinstance(m.get("role"), str) and m.keys() & {"content", "tool_calls"} for m in prompt)
+    if form == "turns":
+        return bool(prompt) and all(isinstance(turn, str) for turn in prompt)
     return all(type(token) is int for token in prompt)

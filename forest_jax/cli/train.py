@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from forest_jax.cli.prompts import read_prompts
+from forest_jax.cli.prompts import read_first_turns
 from forest_jax.cli.terminal import ProgressDisplay, say
 from forest_jax.config_file import load_config
 from forest_jax.drafters.kinds import KINDS
@@ -13,7 +13,7 @@ from forest_jax.errors import InputError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """The flags of this command."""
     add = parser.add_argument
-    add("--prompts", action="append", default=[], type=Path, metavar="FILE", help="JSON Lines; may be repeated")
+    add("--prompts", action="append", default=[], type=Path, metavar="FILE", help="as for decode; may be repeated")
     add("--output", required=True, type=Path, metavar="FOLDER", help="for the drafter, and to resume from")
     add("--texts", type=Path, metavar="FOLDER", help="for the target's answers; default: the output folder")
 
@@ -26,7 +26,7 @@ def run(arguments: argparse.Namespace) -> int:
     from forest_jax.training.scheduling import fit_scheduler
 
     config = load_config(arguments.config, arguments.overrides)
-    entries = [entry for path in arguments.prompts for entry in read_prompts(path)]
+    entries = [entry for path in arguments.prompts for entry in read_first_turns(path)]
     if not entries and not config.training.invent:
         raise InputError("give --prompts, or set training.invent")
 

@@ -45,6 +45,10 @@ class LMDrafter(Drafter):
     def max_lag(self) -> int:
         return self.beam.depth + 1  # a whole accepted path and the target's token after it
 
+    @property
+    def is_paged(self) -> bool:
+        return not self.decoder.architecture.is_recurrent
+
     def init_state(self, capacity: Capacity) -> Cache:
         return self.decoder.empty_cache(capacity)
 

@@ -61,6 +61,11 @@ class Drafter(Protocol):
         return None
 
     @property
+    def is_paged(self) -> bool:
+        """Whether all that it consumes goes into pages, so that a request may start where the prefix cache ends."""
+        return False
+
+    @property
     def taps(self) -> tuple[int, ...]:
         """The target's residual streams that `observe` gets. 0 is the embedding, and i follows i layers."""
         return ()
@@ -98,6 +103,10 @@ class Wrapper(Drafter):
     @property
     def max_lag(self) -> int | None:
         return self.inner.max_lag
+
+    @property
+    def is_paged(self) -> bool:
+        return self.inner.is_paged
 
     @property
     def taps(self) -> tuple[int, ...]:

@@ -3,8 +3,12 @@
 import contextlib
 import functools
 import logging
+import re
 import threading
+import warnings
 from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
@@ -37,6 +41,29 @@ def use_persistent_cache() -> None:
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     compilation_cache.reset_cache()  # JAX decides at its first compile whether there is a cache
+
+
+@contextlib.contextmanager
+def mend_cache() -> Iterator[None]:
+    """JAX compiles anew when an entry is damaged, but would keep that entry for ever. Only our own folder is mended."""
+    show = warnings.showwarning
+
+    def notice(message: Warning | str, *details: Any, **more: Any) -> None:
+        found = re.match(r"Error reading persistent compilation cache entry for '([\w.-]+)'", str(message))
+        folder = Path(jax.config.jax_compilation_cache_dir or "")  # type: ignore[attr-defined]
+        if not (found and folder.is_relative_to(cache_root())):
+            return show(message, *details, **more)
+        logger.warning("compiled code for %s in %s is damaged, and is compiled again", found[1], folder)
+        for file in folder.glob(f"{found[1]}-*"):
+            with contextlib.suppress(OSError):
+                file.unlink()
+        return None
+
+    warnings.showwarning = notice
+    try:
+        yield
+    finally:
+        warnings.showwarning = show
 
 
 class CompileCounter:

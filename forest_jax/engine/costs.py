@@ -15,7 +15,7 @@ from pallas_kernels.native.build import make_writable
 _VERSION = 1
 _KNEES = np.array([0, 12, 24, 48, 96, 192, 384])  # rows from which each further one may cost more
 _MEMORY = 30  # rounds that an entry averages
-_DRIFT = 0.1  # how fast the pace follows the machine
+_DRIFT = 0.25  # how fast the pace follows the machine; well ahead of an entry, which would else take the change
 
 
 class Round(NamedTuple):

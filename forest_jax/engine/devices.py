@@ -1,16 +1,24 @@
 """What the machine has: its accelerator, and memory to spare."""
 
+import contextlib
 import functools
 import logging
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import jax
 
+from forest_jax.errors import first_line
+
 logger = logging.getLogger(__name__)
 
+_EXHAUSTED = "RESOURCE_EXHAUSTED|Out of memory|Cannot allocate memory"
+_ADVICE = (
+    "out of memory; lower engine.max_concurrency, engine.max_context, engine.pages, engine.prefill_chunk or"
+    " forest.budget. If the weights do not fit, raise mesh.tensor or take a 16-bit target.dtype"
+)
 _GOOGLE_PCI_VENDOR = "0x1ae0"
 _TPU_PCI_DEVICES = ("0x0027", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076")  # v3, v4, v5p, v5e, v6e, 7x
 
@@ -35,6 +43,18 @@ def warn_of_unused_accelerator() -> None:
         logger.warning(
             "this machine has a %s, but JAX runs on the CPU: %s", "GPU" if extra == "cuda" else "TPU", advice
         )
+
+
+@contextlib.contextmanager
+def explain_lack_of_memory() -> Iterator[None]:
+    """Turn the allocators' errors into a `MemoryError` that names the settings to lower."""
+    try:
+        yield
+    except (MemoryError, jax.errors.JaxRuntimeError, ValueError, OSError) as error:
+        is_explained = str(error).startswith(_ADVICE)
+        if is_explained or not (isinstance(error, MemoryError) or re.search(_EXHAUSTED, str(error))):
+            raise
+        raise MemoryError(f"{_ADVICE} ({first_line(error)})") from error
 
 
 def spare_memory(devices: Sequence[jax.Device]) -> int:

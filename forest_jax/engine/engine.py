@@ -1,5 +1,6 @@
 """The library's entry point."""
 
+import contextlib
 import itertools
 import os
 import time
@@ -17,17 +18,18 @@ from forest_jax.drafters.protocol import Drafter, find_part
 from forest_jax.drafters.successors import SuccessorTable
 from forest_jax.engine import setup, sizing
 from forest_jax.engine.budget import AutoBudget, FixedBudget
-from forest_jax.engine.compilation import CompileCounter, prepare_cache
+from forest_jax.engine.compilation import CompileCounter, mend_cache, prepare_cache
 from forest_jax.engine.costs import Costs
-from forest_jax.engine.devices import spare_memory
+from forest_jax.engine.devices import explain_lack_of_memory, spare_memory
 from forest_jax.engine.intake import Intake, Prompt
 from forest_jax.engine.learning import Learning
 from forest_jax.engine.loop import Loop
 from forest_jax.engine.mesh import pick_mesh
-from forest_jax.engine.request import Request, Result, Update
+from forest_jax.engine.request import Constraint, Request, Result, Update
 from forest_jax.engine.runner import MeshRunner, Runner
 from forest_jax.engine.scheduler import Scheduler
 from forest_jax.engine.survey import costs_file, survey
+from forest_jax.engine.trace import Trace
 from forest_jax.errors import InputError
 from forest_jax.forest.shards import DATA
 from forest_jax.models import hosts
@@ -44,6 +46,8 @@ class Engine:
     On a mesh of several hosts, each builds an engine, makes the same calls, and gets all results.
     """
 
+    @explain_lack_of_memory()
+    @mend_cache()
     def __init__(
         self,
         model: Model,
@@ -86,7 +90,15 @@ class Engine:
                 costs_file(runner, buckets, search, model.decoder.backends) if config.engine.compilation_cache else None
             )
             budget = AutoBudget(buckets, budget.max_depth, Costs([shape[:2] for shape in buckets.decode], kept), mesh)
-        scheduler = Scheduler(capacity, mesh.shape[DATA], config.engine.max_concurrency)
+        if learner and config.engine.prefix_cache:
+            raise InputError("engine.prefix_cache cannot go with a drafter that adapts, whose old pages would be stale")
+        scheduler = Scheduler(
+            capacity,
+            mesh.shape[DATA],
+            config.engine.max_concurrency,
+            reuses=config.engine.prefix_cache is not False and not learner,
+            reuses_drafts=getattr(drafting, "is_paged", False),
+        )
         self._loop = Loop(runner, scheduler, budget, Learning(learner, runner) if learner else None)
         self._loop.warm_up(progress)
         if isinstance(budget, AutoBudget):
@@ -131,17 +143,25 @@ class Engine:
         engine._startup_seconds = time.perf_counter() - start
         return engine
 
-    def generate(self, prompts: str | Iterable[Prompt], params: Params = None) -> list[Result]:
+    def generate(
+        self, prompts: str | Iterable[Prompt], params: Params = None, *, constraint: Constraint | None = None
+    ) -> list[Result]:
         """Decode to the end, and return the results in the prompts' order.
 
         Args:
             prompts: each is text, a list of chat messages, or a list of token ids.
             params: the settings for all of them, or for each.
+            constraint: from the tokens generated so far to those that may follow: their ids, a flag for each token,
+                or None for all. It is asked about every node of a tree, on another thread, so it must keep no
+                position of its own and call no JAX.
         """
-        results = {update.index: update.result for update in self.stream(prompts, params) if update.result}
+        updates = self.stream(prompts, params, constraint=constraint)
+        results = {update.index: update.result for update in updates if update.result}
         return [results[index] for index in range(len(results))]
 
-    def stream(self, prompts: str | Iterable[Prompt], params: Params = None) -> Iterator[Update]:
+    def stream(
+        self, prompts: str | Iterable[Prompt], params: Params = None, *, constraint: Constraint | None = None
+    ) -> Iterator[Update]:
         """Like `generate`, but yields what each round adds. Closing the iterator drops its unfinished requests."""
         if isinstance(prompts, Mapping):
             raise InputError("prompts must be a list; one conversation is written [[message, ...]]")
@@ -150,7 +170,8 @@ class Engine:
         if len(each) != len(prompts) or not all(own is None or isinstance(own, SamplingParams) for own in each):
             raise InputError(f"params must be one SamplingParams, or one for each of the {len(prompts)} prompts")
         outbox: deque[Update] = deque()
-        requests = [self._intake.request(i, prompt, each[i], outbox) for i, prompt in enumerate(prompts)]
+        pairs = enumerate(zip(prompts, each, strict=True))
+        requests = [self._intake.request(index, *asked, outbox, constraint) for index, asked in pairs]
         self._enqueue(requests)
         unfinished = len(requests)
         try:
@@ -164,14 +185,15 @@ class Engine:
             for request in requests:
                 self._loop.scheduler.remove(request)
 
-    def submit(self, prompt: Prompt, params: SamplingParams | None = None) -> int:
+    def submit(
+        self, prompt: Prompt, params: SamplingParams | None = None, *, constraint: Constraint | None = None
+    ) -> int:
         """Queue one request for `step`, and return its number, which counts from 0 and is its updates' `index`."""
         if not (params is None or isinstance(params, SamplingParams)):
             raise InputError(f"params must be a SamplingParams, not {type(params).__name__}")
-        request = self._intake.request(next(self._numbers), prompt, params, self._outbox)
-        self._enqueue([request])
-        self._submitted[request.index] = request
-        return request.index
+        index = next(self._numbers)
+        self._submit({index: (prompt, params)}, constraint)
+        return index
 
     def step(self) -> list[Update]:
         """Run one round, and return what it added to submitted requests: nothing, if it only read part of a prompt."""
@@ -210,6 +232,19 @@ class Engine:
             **self._setting,
         }
 
+    @contextlib.contextmanager
+    def trace(self) -> Iterator[Trace]:
+        """Record the rounds that run inside the `with` block. No request may be running when it begins."""
+        loop, model = self._loop, self._intake.model
+        if loop.trace is not None or loop.scheduler.running:
+            raise InputError("a trace can begin only while no request is running, and no other trace")
+        loop.trace, loop.runner.traced = Trace(model.name, model.tokenizer.spell if model.tokenizer else str), True
+        try:
+            loop.warm_up(no_progress)
+            yield loop.trace
+        finally:
+            loop.trace, loop.runner.traced = None, False
+
     def save_table(self, path: str | os.PathLike[str]) -> None:
         """Write retrieval's table of successors, for `drafter.table`. On a mesh it is the first data shard's.
 
@@ -220,12 +255,24 @@ class Engine:
             raise InputError("this drafter has no table of successors to save")
         replace_file(Path(path), table.to_bytes())
 
-    def _enqueue(self, requests: list[Request]) -> None:
+    def _submit(
+        self,
+        numbered: Mapping[int, tuple[Prompt, SamplingParams | None]],
+        constraint: Constraint | None = None,
+        *,
+        first: bool = False,
+    ) -> None:
+        requests = [self._intake.request(index, *asked, self._outbox, constraint) for index, asked in numbered.items()]
+        self._enqueue(requests, first=first)
+        self._submitted |= {request.index: request for request in requests}
+
+    def _enqueue(self, requests: list[Request], *, first: bool = False) -> None:
         if (mesh := self._loop.runner.mesh).is_multi_process:
-            asked = [(r.tokens, r.params, r.seed, r.limit, sorted(r.stop_ids)) for r in requests]
+            asked = [(r.tokens, r.params, r.seed, r.limit, sorted(r.stop_ids), not r.constraint) for r in requests]
             jax.block_until_ready(self._loop.runner.state)  # hosts match their collectives by order alone
             hosts.require_same(mesh, "prompts or sampling settings", asked)
-        self._loop.scheduler.waiting.extend(request for request in requests if not request.finished)
+        waiting = self._loop.scheduler.waiting
+        (waiting.extendleft if first else waiting.extend)(request for request in requests if not request.finished)
 
     def _counted(self, update: Update) -> Update:
         if update.result:
@@ -235,7 +282,7 @@ class Engine:
 
     def _step(self) -> None:
         try:
-            with self._compiles.counting():
+            with self._compiles.counting(), explain_lack_of_memory():
                 self._loop.step()
         except BaseException:
             self._loop.reset()  # an interrupted round may have donated the state and got none back

@@ -10,13 +10,16 @@ from typing import Any
 import numpy as np
 
 from forest_jax.config import Config, SamplingParams
-from forest_jax.engine.request import Request, Update
+from forest_jax.engine.request import Constraint, Request, Update
 from forest_jax.engine.text_stream import TextStream
 from forest_jax.errors import InputError
 from forest_jax.models.chat_template import Messages
 from forest_jax.models.model import ModelInfo
+from forest_jax.models.tokenizer import Tokenizer
 
 Prompt = str | Messages | Sequence[int]
+
+_ALWAYS_TOKENIZED = 100_000  # characters
 
 
 @dataclass(frozen=True)
@@ -28,13 +31,22 @@ class Intake:
     max_context: int
     _serial: Iterator[int] = field(default_factory=itertools.count)
 
-    def request(self, index: int, prompt: Prompt, own: SamplingParams | None, outbox: deque[Update]) -> Request:
+    def request(
+        self,
+        index: int,
+        prompt: Prompt,
+        own: SamplingParams | None,
+        outbox: deque[Update],
+        constraint: Constraint | None = None,
+    ) -> Request:
         """A prompt that cannot be served gives a request that has failed already, and disturbs no other."""
-        params = self.config.sampling.model_copy(update=own.model_dump(exclude_unset=True) if own else {})
+        if not (constraint is None or callable(constraint)):
+            raise InputError(f"constraint must be a function, not {type(constraint).__name__}")
+        params = self.settings(own)
         tokens: list[int] = []
         try:
             tokens = self.encode(prompt)
-            self._check(tokens, params)
+            self.check(tokens, params)
             problem = None
         except InputError as error:
             problem = str(error)
@@ -48,11 +60,16 @@ class Intake:
             stop_ids=self._stop_ids(params),
             stream=TextStream(tokenizer.decode if tokenizer else lambda ids: "", params.stop),
             outbox=outbox,
+            constraint=constraint,
         )
         if problem:
             request.finish("error", problem)
             request.publish()
         return request
+
+    def settings(self, own: SamplingParams | None) -> SamplingParams:
+        """The config's, under a request's own."""
+        return self.config.sampling.model_copy(update=own.model_dump(exclude_unset=True) if own else {})
 
     def _stop_ids(self, params: SamplingParams) -> frozenset[int]:
         """Special tokens never reach the text, so a stop string that is one stops by its id."""
@@ -68,8 +85,8 @@ class Intake:
         first, second = np.random.SeedSequence(seed, spawn_key=key).generate_state(2).tolist()
         return first, second
 
-    def encode(self, prompt: Any) -> list[int]:
-        """The tokens that the target reads."""
+    def encode(self, prompt: Any, variables: Mapping[str, Any] | None = None, *, is_raw: bool = False) -> list[int]:
+        """The tokens that the target reads. `variables` go to the chat template, over the config's."""
         parts: Any = prompt.tolist() if hasattr(prompt, "tolist") else prompt
         if not isinstance(parts, str | list | tuple | range):
             raise InputError(f"a prompt is text, a list of messages or of token ids, not {type(prompt).__name__}")
@@ -79,14 +96,25 @@ class Intake:
         if tokenizer is None:
             raise InputError(f"{self.model.name} has no tokenizer.json, so it takes only token ids")
         if isinstance(parts, str):
-            if not chat.template or tokenizer.chat_template is None:
+            self._check_length(len(parts), tokenizer)
+            if is_raw or not chat.template or tokenizer.chat_template is None:
                 return tokenizer.encode(parts)
             parts = [{"role": "user", "content": parts}]
         if not all(isinstance(part, Mapping) and "role" in part for part in parts):
             raise InputError("a prompt that is a list must hold either token ids, or messages with a role and content")
-        return tokenizer.encode_chat(parts, chat.variables)
+        messages = [_as_text(part) for part in parts]
+        self._check_length(sum(len(message.get("content") or "") for message in messages), tokenizer)
+        return tokenizer.encode_chat(messages, {**chat.variables, **(variables or {})})
 
-    def _check(self, tokens: list[int], params: SamplingParams) -> None:
+    def _check_length(self, characters: int, tokenizer: Tokenizer) -> None:
+        """Without the time and memory that tokenizing a huge text would take."""
+        if characters > max(self.max_context * tokenizer.longest, _ALWAYS_TOKENIZED):
+            raise InputError(
+                f"the prompt has {characters} characters, too many for engine.max_context={self.max_context}"
+            )
+
+    def check(self, tokens: list[int], params: SamplingParams) -> None:
+        """Refuse what cannot be served."""
         if not tokens:
             raise InputError("the prompt is empty")
         if len(tokens) >= self.max_context:
@@ -102,3 +130,13 @@ class Intake:
                 raise InputError(f"{self.model.name} has no tokenizer.json, so it cannot look for stop strings")
             if inside := [token for token in self.model.tokenizer.special_ids if token in stop and token != stop]:
                 raise InputError(f"the stop string {stop!r} can never match: {inside[0]!r} is a special token")
+
+
+def _as_text(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    """OpenAI's protocol also writes a content as a list of parts, which most templates would print as it is."""
+    match content := message.get("content"):
+        case str() | None:
+            return message
+        case list() | tuple() if all(isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content):
+            return {**message, "content": "\n".join(part["text"] for part in content)}
+    raise InputError(f"a message's content must be text, or a list of text parts, not {content!r:.60}")

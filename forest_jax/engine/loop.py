@@ -11,6 +11,7 @@ from forest_jax.engine.learning import Learning
 from forest_jax.engine.request import Request, TokenLogprob
 from forest_jax.engine.runner import Runner
 from forest_jax.engine.scheduler import Scheduler, Work
+from forest_jax.engine.trace import Trace
 from forest_jax.forest.sampling import Logprobs
 from forest_jax.models.model import Progress
 from forest_jax.round import Emitted
@@ -44,6 +45,7 @@ class Loop:
         drafts: requests that have been drafted for, once for each round.
         nodes: candidates that were verified.
         accepted: how many drafts were accepted to each depth and no further.
+        trace: gets every round, while it is set.
     """
 
     def __init__(self, runner: Runner, scheduler: Scheduler, budget: FixedBudget, learning: Learning | None) -> None:
@@ -52,6 +54,7 @@ class Loop:
         drafter = runner.models.drafter.tree
         self._max_lag = drafter.max_lag if drafter is not None and budget.max_depth else None
         self._flight: _Flight | None = None
+        self.trace: Trace | None = None
         self._owes_draft = False
         self.seconds = self._left_at = self._last_round = 0.0
         self.drafts, self.nodes, self.accepted = 0, 0, Counter[int]()
@@ -66,6 +69,8 @@ class Loop:
         elapsed = time.perf_counter() - flight.start
         self.seconds += min(away, self._last_round) if was_idle else away
         self._last_round = self._last_round if was_idle else elapsed
+        if self.trace is not None:
+            self.trace._note(flight.work, flight.choice.shape, emitted)
         advanced = self._advance(flight, emitted)
         try:
             if self.runs_ahead and (self.scheduler.running or self.scheduler.waiting):
@@ -95,6 +100,8 @@ class Loop:
             else:
                 self.scheduler.preempt(request)
         self._flight, self._owes_draft = None, False
+        for shard in self.scheduler.shards:
+            shard.pages.forget()
         self.runner.release()
         self.budget.reset()
         if self._learning:
@@ -110,6 +117,8 @@ class Loop:
         if self._max_lag is not None:
             self.runner.catch_up([], self.buckets.prefill[-1])
         nobody = Request.made_up([])
+        for save in (True, False) if self.runner.capacity.saved_states else ():
+            self.runner.move_state(nobody, 0, save=save)
         nobody.slot = self.runner.capacity.slots
         self.runner.start(nobody)
         progress("Compiling", len(choices) + 1, len(choices) + 1)
@@ -122,8 +131,10 @@ class Loop:
         self.scheduler.make_room()
         # Nobody drafts during a prefill, so a steady flow of arrivals must not keep one going for ever.
         if not (self._owes_draft and self.scheduler.running):
-            for request in self.scheduler.admit():
+            for request, place in self.scheduler.admit():
                 self.runner.start(request)
+                if place is not None:
+                    self.runner.move_state(request, place, save=False)
         if work := self.scheduler.prefill(self.buckets.prefill[-1].rows):
             choice = Choice(self.buckets.for_prefill(_busiest_shard(work)))
         else:
@@ -155,6 +166,8 @@ class Loop:
                 logprobs = _logprobs(emitted.logprobs, lane, counts[lane], request.params.logprobs)
                 request.extend(emitted.tokens[lane, : counts[lane]].tolist(), logprobs)
                 advanced.append(request)
+            if (place := self.scheduler.publish(request)) is not None:
+                self.runner.move_state(request, place, save=True)
         finished = [request for request in advanced if request.finished]
         if self._learning:
             self._learning.after_round(finished)

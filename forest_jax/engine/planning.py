@@ -22,7 +22,7 @@ from forest_jax.forest.shards import DATA
 from forest_jax.models.cache import Cache, Pending, RecurrentRows, RecurrentState
 from forest_jax.models.model import Progress, no_progress
 from forest_jax.models.sharding import partition
-from forest_jax.round import Models, Shape, State, run_round
+from forest_jax.round import Extras, Models, Shape, State, run_round
 
 _AUDIT = ("kernel_calls", "largest_all_gather_bytes", "cache_copies")
 _LARGEST_MEASURED = 4 << 30  # a program that copies a larger array might not fit; its padding is too small to matter
@@ -118,7 +118,7 @@ def _state_and_pending(runner: MeshRunner, shape: Shape, models: Models) -> tupl
         return results[name]
 
     schedule = jax.tree.map(jax.numpy.asarray, build_schedule([], shape.requests, runner.capacity))
-    run_round(models, state, state.slots.gather(schedule), shape, record)
+    run_round(models, state, state.slots.gather(schedule), shape, Extras(), record)
     return state, results["verify"][1]
 
 
@@ -148,7 +148,9 @@ def _compile(
 
     state = place(jax.eval_shape(lambda models: spread.allocate(models, runner.capacity), models), "device")
     drafting, known = (place(runner.schedules([], decode.requests, each)) for each in (terms, None))
-    calls: list[tuple[Any, Any, Any]] = [(type(spread).run, drafting, decode), (type(spread).run, known, prefill)]
+    calls: list[tuple[Any, ...]] = [
+        (type(spread).run, *each, Extras()) for each in ((drafting, decode), (known, prefill))
+    ]
     if models.drafter.tree is not None and models.drafter.tree.max_lag is not None:
         calls.append((type(spread).catch_up, known, prefill.rows))
     progress("Compiling", 0, len(calls))

@@ -1,15 +1,19 @@
 """One request's progress and stop rules, and what the caller gets back."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
+
+from numpy.typing import ArrayLike
 
 from forest_jax.config import SamplingParams
 from forest_jax.engine.text_stream import TextStream
 from forest_jax.forest.sampling import NO_TOKEN
 
 FinishReason = Literal["stop", "length", "error"]
+# From the tokens generated so far to those that may follow: their ids, a flag for each token, or None for all.
+Constraint = Callable[[tuple[int, ...]], ArrayLike | None]
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,7 @@ class Result:
         prompt_tokens: the prompt's length.
         logprobs: one entry for each generated token, if they were asked for.
         error: the cause, if `finish_reason` is `error`.
+        cached_tokens: how many of the prompt's tokens came from the prefix cache.
     """
 
     text: str
@@ -46,6 +51,7 @@ class Result:
     prompt_tokens: int
     logprobs: list[TokenLogprob] | None = None
     error: str | None = None
+    cached_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -79,8 +85,12 @@ class Request:
     stop_ids: frozenset[int]
     stream: TextStream
     outbox: deque[Update]
+    constraint: Constraint | None = None
 
     rounds: int = 0
+    reused: int = 0  # tokens of its prompt
+    keys: list[bytes] = field(default_factory=list)  # of its pages, in the prefix cache
+    faults: dict[tuple[int, ...], str] = field(default_factory=dict)  # outputs after which its constraint gave nothing
     logprobs: list[TokenLogprob] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     error: str | None = None
@@ -91,6 +101,8 @@ class Request:
     pages: list[int] = field(default_factory=list)
     cached: int = 0
     drafted: int = 0
+    published: int = 0  # pages
+    save_at: set[int] = field(default_factory=set)  # lengths at which its recurrent state is kept
 
     def __post_init__(self) -> None:
         self.prompt_length = self._reported = len(self.tokens)
@@ -109,6 +121,8 @@ class Request:
         """Take one round's tokens, one at a time as plain decoding would, so that the earliest stop decides."""
         self.rounds += 1
         for place, token in enumerate(tokens):
+            if token == NO_TOKEN and (fault := self.faults.get(tuple(self.tokens[self.prompt_length :]))):
+                return self.finish("error", f"{fault} after {len(self.tokens) - self.prompt_length} tokens")
             if token == NO_TOKEN:
                 cause = f"the target's logits are NaN or infinite at position {len(self.tokens)}"
                 return self.finish("error", f"{cause}; check the weights, or try a wider target.dtype")
@@ -121,6 +135,7 @@ class Request:
                 self._read()
             if self.stream.stopped or len(self.tokens) >= self.limit:
                 return self.finish("length")
+        self.faults.clear()
         return None
 
     def finish(self, reason: FinishReason, error: str | None = None) -> None:
@@ -141,6 +156,7 @@ class Request:
                 prompt_tokens=self.prompt_length,
                 logprobs=None if self.params.logprobs is None else self.logprobs,
                 error=self.error,
+                cached_tokens=self.reused,
             )
         text, new = self.stream.take(final=result is not None), self.tokens[self._reported :]
         logprobs = None if self.params.logprobs is None else self.logprobs[self._reported - self.prompt_length :]

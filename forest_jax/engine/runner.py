@@ -9,16 +9,18 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from forest_jax.engine.constraints import Constraints
 from forest_jax.engine.request import Request
 from forest_jax.engine.scheduler import Work
 from forest_jax.engine.spread import Spread
-from forest_jax.engine.state import build_schedule, fill_slot, initial_state, slot_contents
+from forest_jax.engine.state import build_schedule, fill_slot, initial_state, move_state, slot_contents
 from forest_jax.forest.batch import Batch, Schedule, Slots, Terms
 from forest_jax.forest.shards import DATA
 from forest_jax.models.cache import Capacity
-from forest_jax.round import Emitted, Models, Shape, State, catch_up, run_round
+from forest_jax.round import Emitted, Extras, Models, Shape, State, catch_up, run_round
 
 _fill_slot = jax.jit(fill_slot, donate_argnames="slots")
+_move_state = jax.jit(move_state, static_argnames="save", donate_argnames="state")
 _gather = jax.jit(Slots.gather)
 
 
@@ -37,7 +39,9 @@ class Runner:
         self.models, self.capacity, self.mesh = models, capacity, mesh
         # While this is a list, the host waits for each stage and notes its time there.
         self.timings: list[Timing] | None = None
+        self.traced = False  # whether rounds give their trees
         self._state: State | None = None
+        self._constraints = Constraints(models.vocab_size)
 
     @property
     def state(self) -> State:
@@ -67,6 +71,10 @@ class Runner:
         )
         self._state = self.state._replace(slots=self._fill_slot(request, contents))
 
+    def move_state(self, request: Request, place: int, *, save: bool) -> None:
+        """Copy a request's recurrent state to a saved place, or from one."""
+        self._state = _move_state(self.state, np.int32(request.slot), np.int32(place), save=save)
+
     def catch_up(self, work: Sequence[Work], shape: Shape) -> None:
         """Prefill the drafter."""
         batch = self.batch(work, shape.requests)
@@ -76,7 +84,7 @@ class Runner:
     def launch(self, work: Sequence[Work], shape: Shape, terms: Terms | None = None) -> Emitted:
         """Start one round, and wait for nothing."""
         batch, call = self.batch(work, shape.requests, terms), functools.partial(self._call, shape)
-        self._state, emitted = run_round(self.models, self.state, batch, shape, call)
+        self._state, emitted = run_round(self.models, self.state, batch, shape, self._extras(work, shape), call)
         return emitted
 
     def fetch(self, emitted: Emitted, work: Sequence[Work]) -> Emitted:
@@ -92,6 +100,9 @@ class Runner:
     def _allocate(self) -> Callable[[Models, Capacity], State]:
         sharding = jax.device_put(0, self.mesh.devices.flat[0]).sharding
         return jax.jit(initial_state, static_argnums=1, out_shardings=sharding)
+
+    def _extras(self, work: Sequence[Work], shape: Shape) -> Extras:
+        return Extras(self._constraints if self._constraints.prepare(work) else None, self.traced and shape.budget > 0)
 
     def _fill_slot(self, request: Request, contents: Slots) -> Slots:
         return _fill_slot(self.state.slots, np.int32(request.slot), contents)
@@ -112,20 +123,24 @@ class MeshRunner(Runner):
         super().__init__(models, capacity, mesh)
         self.spread = Spread.of(models, mesh)
 
+    def move_state(self, request: Request, place: int, *, save: bool) -> None:
+        self._state = self.spread.move_state(self.state, self._slots(request, -1), np.int32(place), save)
+
     def catch_up(self, work: Sequence[Work], shape: Shape) -> None:
         schedules = self.schedules(work, shape.requests)
         self._state = self._call(shape, "draft", self.spread.catch_up, self.models, self.state, schedules, shape.rows)
 
     def launch(self, work: Sequence[Work], shape: Shape, terms: Terms | None = None) -> Emitted:
-        schedules = self.schedules(work, shape.requests, terms)
-        self._state, emitted = self._call(shape, "round", self.spread.run, self.models, self.state, schedules, shape)
+        arguments = self.schedules(work, shape.requests, terms), shape, self._extras(work, shape)
+        self._state, emitted = self._call(shape, "round", self.spread.run, self.models, self.state, *arguments)
         return emitted
 
     def fetch(self, emitted: Emitted, work: Sequence[Work]) -> Emitted:
         emitted, shards = super().fetch(emitted, work), self.mesh.shape[DATA]
         lanes = [iter(each) for each in np.arange(len(emitted.counts)).reshape(shards, -1)]
         order = np.array([next(lanes[item.request.shard]) for item in work], int)
-        return jax.tree.map(lambda values: values[order], emitted._replace(census=None))._replace(census=emitted.census)
+        of_lanes = jax.tree.map(lambda values: values[order], emitted._replace(census=None, grown=None))
+        return of_lanes._replace(census=emitted.census, grown=emitted.grown)
 
     def schedules(self, work: Sequence[Work], requests: int, terms: Terms | None = None) -> Schedule:
         """Those of all data shards, stacked."""
@@ -138,5 +153,7 @@ class MeshRunner(Runner):
         return self.spread.allocate
 
     def _fill_slot(self, request: Request, contents: Slots) -> Slots:
-        slots = np.where(np.arange(self.mesh.shape[DATA]) == request.shard, request.slot, self.capacity.slots)
-        return self.spread.fill_slot(self.state.slots, slots.astype(np.int32), contents)
+        return self.spread.fill_slot(self.state.slots, self._slots(request, self.capacity.slots), contents)
+
+    def _slots(self, request: Request, elsewhere: int) -> np.ndarray:
+        return np.where(np.arange(self.mesh.shape[DATA]) == request.shard, request.slot, elsewhere).astype(np.int32)

@@ -10,7 +10,8 @@ from jax.sharding import Mesh, NamedSharding
 from forest_jax.config import Config, EngineConfig, MeshConfig, TargetConfig
 from forest_jax.drafters.kinds import NoDrafter, Weights
 from forest_jax.drafters.protocol import Drafter
-from forest_jax.engine.compilation import prepare_cache
+from forest_jax.engine.compilation import mend_cache, prepare_cache
+from forest_jax.engine.devices import explain_lack_of_memory
 from forest_jax.engine.mesh import pick_mesh
 from forest_jax.engine.sizing import budget_share, smallest_capacity
 from forest_jax.errors import InputError
@@ -25,6 +26,7 @@ from pallas_kernels.tree_attention.api import AttentionBackend, Backend
 from pallas_kernels.tree_scan.api import ScanBackend
 
 
+@explain_lack_of_memory()
 def load_model(
     model: str | os.PathLike[str],
     dtype: DType | Literal["int8"] = "auto",
@@ -69,6 +71,8 @@ def inspect_target(config: Config, data: int, tensor: int) -> ModelInfo:
     return info
 
 
+@explain_lack_of_memory()
+@mend_cache()
 def load_target(config: Config, mesh: Mesh, progress: Progress) -> Model:
     """Check all that can be checked without weights, then load the config's target."""
     info = inspect_target(config, *mesh.devices.shape)

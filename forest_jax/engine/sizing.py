@@ -32,7 +32,8 @@ def smallest_capacity(settings: EngineConfig, info: ModelInfo, data: int) -> Cap
             f"engine.pages={settings.pages} cannot hold engine.max_context={context}, which needs {needed}"
         )
     slots = -(-settings.max_concurrency // data)
-    return Capacity(slots, context, settings.pages // data if settings.pages else pages, settings.page_size)
+    saved = settings.saved_states if settings.prefix_cache is not False and info.architecture.is_recurrent else 0
+    return Capacity(slots, context, settings.pages // data if settings.pages else pages, settings.page_size, saved)
 
 
 def plan_capacity(settings: EngineConfig, target: Model, models: Models, spare: int) -> tuple[Capacity, str | None]:
@@ -57,7 +58,8 @@ def plan_capacity(settings: EngineConfig, target: Model, models: Models, spare: 
         return replace(smallest, pages=fitting), None
     key = f"pages={settings.pages}" if settings.pages else f"max_context={smallest.max_context}"
     if fixed > smallest.pages * page_bytes:
-        key = f"max_concurrency={settings.max_concurrency}"
+        key = "saved_states" if smallest.saved_states > smallest.slots else "max_concurrency"
+        key = f"{key}={getattr(settings, key)}"
     needed, free = ((f"{size / 1e9:.3g} GB") for size in (fixed + smallest.pages * page_bytes, max(spare, 0)))
     return smallest, f"engine.{key} needs {needed} of cache, more than is free ({free})"
 

@@ -15,12 +15,12 @@ from jax import lax
 from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Int
 
-from forest_jax.engine.state import fill_slot, initial_state
+from forest_jax.engine.state import fill_slot, initial_state, move_state
 from forest_jax.forest.batch import Schedule, Slots
 from forest_jax.forest.shards import DATA
 from forest_jax.models.cache import Capacity
 from forest_jax.models.sharding import partition
-from forest_jax.round import Emitted, Models, Shape, State, catch_up, run_round
+from forest_jax.round import Emitted, Extras, Models, Shape, State, catch_up, run_round
 
 _OWN, _SAME = partition("device"), partition()
 
@@ -64,6 +64,15 @@ class Spread:
 
         return self._map(local, (_OWN, _SAME, _SAME), _OWN)(slots, slot, contents)
 
+    @functools.partial(jax.jit, static_argnums=(0, 4), donate_argnums=1)
+    def move_state(self, state: State, slot: Int[Array, "data"], place: Int[Array, ""], save: bool) -> State:
+        """On the data shards whose `slot` is not -1."""
+
+        def local(state: State, slot: Array, place: Array) -> State:
+            return move_state(state, _own(slot), place, save=save)
+
+        return self._map(local, (_OWN, _SAME, _SAME), _OWN)(state, slot, place)
+
     @functools.partial(jax.jit, static_argnums=(0, 4), donate_argnums=2)
     def catch_up(self, models: Models, state: State, schedules: Schedule, rows: int) -> State:
         """Prefill the drafter."""
@@ -74,12 +83,15 @@ class Spread:
 
         return self._map(local, (self._partitions(models), _OWN, _SAME), _OWN)(models, state, schedules)
 
-    @functools.partial(jax.jit, static_argnums=(0, 4), donate_argnums=2, keep_unused=True)  # so `plan` sees all weights
-    def run(self, models: Models, state: State, schedules: Schedule, shape: Shape) -> tuple[State, Emitted]:
+    @functools.partial(jax.jit, static_argnums=(0, 4, 5), donate_argnums=2, keep_unused=True)  # `plan` sees all weights
+    def run(
+        self, models: Models, state: State, schedules: Schedule, shape: Shape, extras: Extras
+    ) -> tuple[State, Emitted]:
         """One round. Every host gets the tokens of all data shards, one shard after another."""
 
         def local(models: Models, state: State, schedules: Schedule) -> tuple[State, Emitted]:
-            state, emitted = run_round(models, _unbox(state), state.slots.gather(_own(schedules)), shape)
+            batch = state.slots.gather(_own(schedules))
+            state, emitted = run_round(models, _unbox(state), batch, shape, extras, shard=lax.axis_index(DATA))
             return _box(state), lax.all_gather(emitted, DATA, tiled=True)
 
         return self._map(local, (self._partitions(models), _OWN, _SAME), (_OWN, _SAME))(models, state, schedules)

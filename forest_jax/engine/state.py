@@ -1,7 +1,7 @@
 """The device state of an engine, and the host's arrays that feed it."""
 
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 import jax
@@ -11,18 +11,20 @@ import numpy as np
 from forest_jax.config import SamplingParams
 from forest_jax.engine.scheduler import Work
 from forest_jax.forest.batch import Sampling, Schedule, Slots, Terms
-from forest_jax.models.cache import Capacity
+from forest_jax.models.cache import Capacity, RecurrentState
 from forest_jax.round import Models, State
 
 
 def initial_state(models: Models, capacity: Capacity) -> State:
     """One device's empty texts and caches."""
     blank = slot_contents([], 0, SamplingParams(), (0, 0), capacity.max_context)
-    drafter = models.drafter.tree
+    drafter, target = models.drafter.tree, models.target.tree
+    spare = target.empty_cache(replace(capacity, slots=capacity.saved_states, pages=0)).layers
     return State(
         slots=jax.tree.map(lambda value: jnp.repeat(value[None], capacity.slots, axis=0), blank),
-        cache=models.target.tree.empty_cache(capacity),
+        cache=target.empty_cache(capacity),
         drafter=None if drafter is None else drafter.init_state(capacity),
+        saved=[layer for layer in spare if isinstance(layer, RecurrentState)] if capacity.saved_states else [],
     )
 
 
@@ -54,6 +56,18 @@ def slot_contents(
 def fill_slot(slots: Slots, slot: jax.Array, contents: Slots) -> Slots:
     """Nothing changes if the slot is out of range."""
     return jax.tree.map(lambda whole, part: whole.at[slot].set(part, mode="drop"), slots, contents)
+
+
+def move_state(state: State, slot: jax.Array, place: jax.Array, *, save: bool) -> State:
+    """Copy the target's recurrent state from a slot to a saved place, or back. Nothing moves if the slot is -1."""
+    layers, saved = list(state.cache.layers), list(state.saved)
+    recurrent = [(index, layer) for index, layer in enumerate(layers) if isinstance(layer, RecurrentState)]
+    for number, (index, layer) in enumerate(recurrent):
+        if save:
+            saved[number] = saved[number].with_slot(place, layer, slot, slot >= 0)
+        else:
+            layers[index] = layer.with_slot(slot, saved[number], place, slot >= 0)
+    return state._replace(cache=replace(state.cache, layers=tuple(layers)), saved=saved)
 
 
 def size_in_bytes(arrays: Any) -> int:

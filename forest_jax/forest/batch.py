@@ -46,8 +46,8 @@ class Batch:
         text: its prompt and output. Only the first `length` tokens mean anything.
         length: its known tokens, of which the last is the anchor.
         prompt_length: how many of them are the prompt.
-        cached: how many of them the target's cache holds.
-        drafted: how many of them the drafter has consumed: 0 for a new or a preempted request.
+        cached: how many of them the target's cache holds. After a hit in the prefix cache, it starts above 0.
+        drafted: how many of them the drafter has consumed: 0 for a new or a preempted request, unless `is_paged`.
         room: the greatest depth of candidate that it can use; -1 if more of its prompt follows this round.
         page_table: its pages, which cover `length + room` tokens. A drafter's cache uses the same numbers.
         sampling: its settings.

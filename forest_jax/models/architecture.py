@@ -147,6 +147,11 @@ class Architecture:
     fp8_block: tuple[int, int] | None
     names: Names
 
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether any layer keeps a state in place of pages."""
+        return self.first(RecurrentShape) is not None
+
     def first(self, kind: type[Kind]) -> Kind | None:
         """The shape of the first mixer of a kind. The others have the same sizes."""
         return next((part.shape for layer in self.layers for part in layer if isinstance(part.shape, kind)), None)

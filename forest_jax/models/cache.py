@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from forest_jax.forest.packing import Forest
@@ -24,6 +25,7 @@ class Capacity:
     max_context: int
     pages: int
     page_size: int
+    saved_states: int = 0
 
 
 class Layout(NamedTuple):
@@ -66,6 +68,18 @@ class RecurrentState(NamedTuple):
             commit_scan(self.matrix, rows.records, keep, layout, backend=backend),
             commit_convolution(self.history, rows.convolution_inputs, keep, layout, taps=taps),
         )
+
+    def with_slot(self, slot: Array, source: "RecurrentState", theirs: Array, wanted: Array) -> "RecurrentState":
+        """With one slot copied from another's, if that is `wanted`."""
+
+        def copy(own: Array, other: Array) -> Array:
+            size = len(own) // len(self.matrix)
+            old, new = (
+                lax.dynamic_slice_in_dim(array, at * size, size) for array, at in ((own, slot), (other, theirs))
+            )
+            return lax.dynamic_update_slice_in_dim(own, jnp.where(wanted, new, old), slot * size, 0)
+
+        return jax.tree.map(copy, self, source)
 
 
 _commit_recurrent = jax.jit(RecurrentState.commit, static_argnames="backend")  # so that equal layers are traced once

@@ -1,13 +1,19 @@
 """Finds a model's files, in a folder or on the Hugging Face Hub."""
 
+import contextlib
 import functools
 import glob
+import hashlib
 import json
+import logging
 import re
 from pathlib import Path
 from typing import Any
 
 from forest_jax.errors import InputError, first_line
+from pallas_kernels.native.build import cache_root, make_writable
+
+logger = logging.getLogger(__name__)
 
 _SETTINGS = (
     "config.json",
@@ -56,14 +62,37 @@ def _download(model: str, patterns: tuple[str, ...]) -> Path:
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(*args, **{**kwargs, "delay": 2, "leave": False})
 
+    download = functools.partial(snapshot_download, model, tqdm_class=PatientBar)
     try:
-        return Path(snapshot_download(model, allow_patterns=list(patterns), tqdm_class=PatientBar))
+        folder = Path(download(allow_patterns=list(patterns)))
+        for file in (file for pattern in patterns for file in folder.glob(pattern) if _is_damaged(file)):
+            logger.warning("%s is damaged, and is downloaded again", file)
+            download(allow_patterns=[glob.escape(str(file.relative_to(folder)))], force_download=True)
+            if _is_damaged(file):
+                raise InputError(f"{file} does not have the checksum that the hub gives for it")
+        return folder
     except errors.HFValidationError:
         raise InputError(f"model {model!r} is neither a folder nor a hub id") from None
     except (OSError, errors.HfHubHTTPError) as error:
         raise InputError(
             f"model {model!r} is not a folder, and the hub did not give it: {first_line(error)}"
         ) from error
+
+
+def _is_damaged(file: Path) -> bool:
+    """The hub's cache names a file by its hash: SHA-256 if it is large, else git's. An unchanged one is read once."""
+    name, facts = file.resolve().name, file.stat()
+    stamp = cache_root() / "checked" / f"{name}-{facts.st_size}-{facts.st_mtime_ns}"
+    if not re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", name) or stamp.exists():
+        return False
+    digest = hashlib.sha256() if len(name) == 64 else hashlib.sha1(b"blob %d\0" % facts.st_size, usedforsecurity=False)
+    with file.open("rb") as stream:
+        if hashlib.file_digest(stream, lambda: digest).hexdigest() != name:
+            return True
+    with contextlib.suppress(OSError):
+        make_writable(stamp.parent)
+        stamp.touch()
+    return False
 
 
 def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A model's tokenizer, with its chat template and special tokens."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,11 @@ from forest_jax.errors import InputError, first_line
 from forest_jax.models.chat_template import Messages, render_chat
 from forest_jax.models.hub import read_json
 from forest_jax.text_files import read_text
+
+# Byte-level vocabularies write a printable byte as itself, and the others as the characters from 256 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTES = {chr(byte): byte for byte in _PRINTABLE}
+_BYTES |= {chr(256 + place): byte for place, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
 
 
 class Tokenizer:
@@ -32,6 +38,7 @@ class Tokenizer:
         self.chat_template = _chat_template(folder, settings)
         self.vocabulary: dict[str, int] = self._tokenizer.get_vocab(with_added_tokens=True)
         self.size = max(self.vocabulary.values(), default=-1) + 1
+        self.longest = max(map(len, self.vocabulary), default=1)  # no token stands for more characters
         added = self._tokenizer.get_added_tokens_decoder()
         self.special_ids: dict[str, int] = {token.content: i for i, token in added.items() if token.special}
         self.eos_id = self.vocabulary.get(self._special_tokens.get("eos_token", ""))
@@ -54,6 +61,21 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         """The text of some ids, without special tokens."""
         return self._tokenizer.decode(ids, skip_special_tokens=True)
+
+    def token_bytes(self, token: int) -> bytes:
+        """One token's, which may be part of a character. A special token has those of its name."""
+        # Some decoders strip the space that begins a text.
+        once, twice = (self._tokenizer.decode([token] * count, skip_special_tokens=False) for count in (1, 2))
+        if "\N{REPLACEMENT CHARACTER}" not in once:
+            return twice[len(once) :].encode()
+        piece = self._tokenizer.id_to_token(token) or ""
+        if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):
+            return bytes.fromhex(byte[1])
+        return bytes(map(_BYTES.__getitem__, piece)) if _BYTES.keys() >= set(piece) else once.encode()
+
+    def spell(self, token: int) -> str:
+        """One token as text, with an escape for each byte that is no whole character."""
+        return self.token_bytes(token).decode(errors="backslashreplace")
 
     def difference_from(self, other: "Tokenizer") -> str | None:
         """A token that the two number differently. Extra tokens after the other's last one do no harm."""

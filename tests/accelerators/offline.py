@@ -1,4 +1,5 @@
 import os
+from importlib.util import find_spec
 
 import pytest
 
@@ -7,3 +8,8 @@ _SETTINGS = {"TPU_SKIP_MDS_QUERY": "1", "TPU_WORKER_HOSTNAMES": "localhost", "JA
 needs_compilers = pytest.mark.skipif(
     not _SETTINGS.items() <= os.environ.items(), reason="run by `make test-accelerators`"
 )
+
+
+def skip_without_compiler(topology):
+    if topology.startswith("v") and not find_spec("libtpu"):
+        pytest.skip("libtpu is not installed, so nothing is compiled for TPU")

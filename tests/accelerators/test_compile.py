@@ -14,7 +14,7 @@ from forest_jax.forest.packing import pack_known
 from pallas_kernels.grouped_matmul.api import grouped_matmul
 from pallas_kernels.tree_attention import tree_attention
 from pallas_kernels.tree_scan import ScanLayout, commit_scan, tree_scan
-from tests.accelerators.offline import needs_compilers
+from tests.accelerators.offline import needs_compilers, skip_without_compiler
 
 pytestmark = needs_compilers
 CHIPS = ["v5e", "v6e", "a100", "h100"]
@@ -26,6 +26,7 @@ def backend_for(chip):
 
 
 def compile_for(chip, function, *arguments, **options):
+    skip_without_compiler(chip)
     devices = describe(f"{chip}:2x2" if backend_for(chip) == "tpu" else f"{chip}:1").devices
     mesh = Mesh(np.array(devices[:1]), ("x",))
     placed = jax.tree.map(

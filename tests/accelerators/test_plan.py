@@ -8,7 +8,7 @@ import json
 import pytest
 
 from forest_jax.cli.main import main
-from tests.accelerators.offline import needs_compilers
+from tests.accelerators.offline import needs_compilers, skip_without_compiler
 
 pytestmark = needs_compilers
 
@@ -32,6 +32,7 @@ DFLASH2["dflash_config"] = {"block_size": 8, "mask_token_id": 248070, "target_la
 @pytest.fixture
 def plan(tmp_path):
     def run(topology, target, *overrides, drafter=None, preset="qwen3.8-27b-tpu"):
+        skip_without_compiler(topology)
         for key, config in {"target": target, "drafter": drafter}.items():
             if config:
                 (tmp_path / key).mkdir(exist_ok=True)

@@ -26,8 +26,8 @@ def test_encodings_and_line_ends(tmp_path, encoding, newline):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        (b'{"prompt": "a"', "not one JSON object"),
-        (b'"a"', "expected an object"),
+        (b'{"prompt": "a"', "not valid JSON"),
+        (b"3", "expected a string, or an object"),
         (b'{"promt": "a"}', "did you mean 'prompt'"),
         (b'{"prompt": "a", "prompt": "b"}', "appears twice"),
         (b'{"prompt": "a", "prompt_token_ids": [1]}', "exactly one of"),

@@ -14,7 +14,7 @@ from tests.tiny import NaiveModel, byte_tokenizer, random_prompts, token_ids, to
 
 def assert_nothing_is_held(engine):
     scheduler = engine._loop.scheduler
-    assert sorted(scheduler.shards[0].free_pages) == list(range(engine._loop.runner.capacity.pages))
+    assert scheduler.shards[0].pages.available == engine._loop.runner.capacity.pages
     assert not scheduler.running
     assert not scheduler.waiting
 

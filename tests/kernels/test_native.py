@@ -24,7 +24,9 @@ def multiply(request, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 64, 32), (13, 301, 75), (5, 1, 1), (131, 600, 320), (80, 5001, 40)])
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"), [(1, 64, 32), (13, 301, 75), (5, 1, 1), (131, 600, 320), (80, 5001, 40)]
+)
 def test_matches_numpy(multiply, dtype, rows, inputs, outputs):
     random = np.random.default_rng(0)
     x, weight = (

@@ -89,7 +89,7 @@ def test_uneven_shards_that_run_out_of_pages(folder, alone):
     assert max(map(sum, loads)) <= 3
     assert any(first != second for first, second in loads)
     assert scheduler.preemptions > 0
-    assert [sorted(shard.free_pages) for shard in scheduler.shards] == [list(range(13))] * 2
+    assert [shard.pages.available for shard in scheduler.shards] == [13] * 2
     # Each data shard learns a table of its own, from all devices' columns of the logits.
     tables = np.asarray(engine._loop.runner.state.drafter.token).reshape(2, 4, 99, -1)
     assert (tables == tables[:, :1]).all()

@@ -1,0 +1,113 @@
+"""Interrupted runs, damaged caches, and a lack of memory."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+
+import huggingface_hub
+import jax
+import pytest
+
+from forest_jax import InputError
+from forest_jax.cli.main import main
+from forest_jax.cli.results import ResultsFile
+from forest_jax.engine.runner import Runner
+from forest_jax.models import hub
+from tests.cli.test_decode import read_lines
+from tests.tiny import byte_tokenizer
+
+LINES = [{"prompt": f"p{index}", "max_tokens": 30 if index == 0 else 5} for index in range(6)]
+KILL_AFTER_THREE = """
+import os, signal, sys
+from forest_jax.cli.main import main
+from forest_jax.cli.results import ResultsFile
+add = ResultsFile.add
+ResultsFile.add = lambda self, *a: add(self, *a) or len(self.lines) < 3 or os.kill(os.getpid(), signal.SIGKILL)
+main(sys.argv[1:])
+"""
+
+
+@pytest.fixture
+def command(tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "run.yaml").write_text(f"target: {{model: {tiny}}}\nsampling: {{temperature: 1}}")
+    (tmp_path / "in.json").write_text(json.dumps(LINES))
+    return ["decode", "--config", "run.yaml", "engine.max_concurrency=2", "--prompts", "in.json", "--output"]
+
+
+def test_resuming_after_a_kill_does_only_the_rest_and_mends_compiled_code(command, tmp_path):
+    assert main([*command, "whole.jsonl"]) == 0
+    own_cache = {"env": os.environ | {"FOREST_JAX_CACHE": str(tmp_path / "cache")}, "capture_output": True}
+    command = [*command, "out.jsonl", "engine.attention=reference", "engine.matmul=xla"]
+    assert subprocess.run([sys.executable, "-c", KILL_AFTER_THREE, *command], check=False, **own_cache).returncode == -9
+    assert [line["id"] for line in read_lines(tmp_path / "out.jsonl")] == [1, 2, 3]
+    with (tmp_path / "out.jsonl").open("a") as file:
+        file.write('{"id": 4, "text": "cut sh')
+    compiled = list(tmp_path.glob("cache/xla/*/jit_verify-*-cache"))
+    for file in compiled:
+        file.write_bytes(file.read_bytes()[:99])
+
+    resume = [sys.executable, "-m", "forest_jax", *command, "--resume", "--report", "report.json"]
+    assert b"is damaged, and is compiled again" in subprocess.run(resume, check=True, **own_cache).stderr
+    assert (tmp_path / "out.jsonl").read_text() == (tmp_path / "whole.jsonl").read_text()
+    assert json.loads((tmp_path / "report.json").read_text())["generated_tokens"] == 30 + 5 + 5
+    assert not [file for file in compiled if file.exists() and file.stat().st_size == 99]
+
+
+def test_an_interrupted_run_is_neither_mixed_with_another_nor_overwritten(command, tmp_path, monkeypatch, capsys):
+    add = ResultsFile.add
+
+    def interrupt(self, index, turns):
+        add(self, index, turns)
+        if len(self.lines) == 2:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ResultsFile, "add", interrupt)
+        assert main([*command, "out.jsonl"]) == 130
+    partial = (tmp_path / "out.jsonl").read_text()
+    assert main([*command, "out.jsonl", "--resume", "sampling.seed=1"]) == 2
+    assert "line 1: not a result of these prompts" in capsys.readouterr().err
+    assert main([*command, "out.jsonl"]) == 0
+    assert (tmp_path / "out.jsonl.previous").read_text() == partial
+    assert set(partial.splitlines()) < set((tmp_path / "out.jsonl").read_text().splitlines())
+
+
+def test_later_turns_follow_the_answers(command, tmp_path, naive):
+    (tmp_path / "in.json").write_text('{"question_id": 81, "category": "a", "turns": ["Hi", "More"], "max_tokens": 4}')
+    assert main([*command, "out.jsonl", "sampling.temperature=0", "--trace", "trace.html"]) == 0
+    (line,) = read_lines(tmp_path / "out.jsonl")
+    second = byte_tokenizer().encode(f"<user>Hi<assistant>{line['turns'][0]['text']}<user>More>").ids
+    assert line["token_ids"] == line["turns"][1]["token_ids"] == naive.greedy(second, 4)
+    assert (line["id"], line["category"]) == (81, "a")
+    assert (tmp_path / "trace.html").read_text().count('"request": 0') == 8
+
+
+def test_a_lack_of_memory_names_the_settings(command, monkeypatch, capsys):
+    def exhaust(*_):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 99 bytes.")
+
+    monkeypatch.setattr(Runner, "launch", exhaust)
+    assert main([*command, "out.jsonl"]) == 1
+    assert "error: out of memory; lower engine.max_concurrency" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("digest", [hashlib.sha256(b"{}"), hashlib.sha1(b"blob 2\0{}")], ids=["large", "git"])
+def test_a_damaged_download_is_fetched_again_or_named(tmp_path, monkeypatch, caplog, digest):
+    blob, served = tmp_path / digest.hexdigest(), [b"{]", b"{}"]
+    blob.write_bytes(b"[}")
+    (tmp_path / "config.json").symlink_to(blob)
+
+    def download(model, force_download=False, **options):
+        if force_download:
+            blob.write_bytes(served.pop(0))
+        return tmp_path
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setenv("FOREST_JAX_CACHE", str(tmp_path / "cache"))
+    with pytest.raises(InputError, match=r"config\.json does not have the checksum"):
+        hub.locate(f"mock/{digest.name}", weights=False)
+    assert hub.read_json(hub.locate(f"mock/{digest.name}", weights=False) / "config.json") == {}
+    assert "is damaged, and is downloaded again" in caplog.text
