@@ -13,10 +13,10 @@ import nbclient
 import nbformat
 import numpy as np
 import pytest
-from examples import own_model
-from examples.custom_drafter import Bigrams
 from scipy import special
 
+from examples import own_model
+from examples.custom_drafter import Bigrams
 from tests.tiny import token_ids, tokens_per_round
 
 ROOT = Path(__file__).parents[1]

@@ -52,7 +52,7 @@ def test_warm_drafts_equal_cold_ones(tmp_path, pools_of, kind):
     config = {"drafter": {"kind": kind, "model": writers[kind](tmp_path / "drafter")}, "forest": {"budget": 12}}
     engine = Engine(load_model(write_model(tmp_path / "target", CONFIGS["dense"])), config | {"engine": SIZES})
     (first,) = engine.generate([SYSTEM], FEW)
-    prompts = [SYSTEM, [*SYSTEM[:16], 3, 3, 3], [*SYSTEM, *first.token_ids, 1, 2]]
+    prompts = [SYSTEM, [*SYSTEM[:16], 3, 3, 3], [*SYSTEM, *first.token_ids, 1, 2, 3]]
     assert cached(engine.generate(prompts, SamplingParams(max_tokens=1))) == [16, 12, 28]
     warm = [pool for prompt in prompts for pool in pools_of(engine, [prompt], FEW)]
     cold = []
