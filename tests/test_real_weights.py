@@ -129,9 +129,8 @@ def test_every_shipped_config_starts_and_speculates(path):
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/library.md"])
-def test_documented_examples_run(page, monkeypatch):
-    monkeypatch.chdir(ROOT)
-    examples = re.findall(r"```python\n(.*?)```", Path(page).read_text(), re.DOTALL)
+def test_documented_examples_run(page, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert examples
-    for example in examples:
-        exec(example, {"__name__": "__main__"})
+    exec("\n".join(examples), {"__name__": "__main__"})
