@@ -71,7 +71,7 @@ def test_the_wheel_decodes_outside_the_checkout(tmp_path):
     run(sys.executable, "-m", "pip", "--python", "venv/bin/python", "install", "--no-deps", wheel)
     (next(tmp_path.glob("venv/lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     assert str(tmp_path) in run("venv/bin/python", "-c", "import importlib.util as u; print(u.find_spec('forest_jax'))")
-    assert "shirt" in run("venv/bin/forest-jax", "decode", "--config", "request-forest", "--report", "report.json")
+    assert "20 apples" in run("venv/bin/forest-jax", "decode", "--config", "request-forest", "--report", "report.json")
     report = json.loads((tmp_path / "report.json").read_text())
     assert report["tokens_per_round"] > 1.5
     assert report["device"] != "cpu" or not shutil.which("c++") or set(report["backends"].values()) == {"native"}

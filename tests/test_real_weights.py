@@ -111,8 +111,8 @@ def test_every_method_is_lossless_and_its_shipped_drafter_is_accepted(plain_answ
     *greedy, sampled = engine.generate(QUESTIONS, SETTINGS)
     assert token_ids(greedy) == plain_answers[:-1]
     assert (sampled.token_ids == plain_answers[-1]) == (method != "treespark")
-    assert tokens_per_round(greedy) > FLOORS[method]
     assert tokens_per_round([sampled]) > 1.2
+    assert tokens_per_round(greedy) > FLOORS.get(method, 9)
 
 
 @pytest.mark.parametrize(
@@ -121,8 +121,8 @@ def test_every_method_is_lossless_and_its_shipped_drafter_is_accepted(plain_answ
     ids=lambda path: path.stem,
 )
 def test_every_shipped_config_starts_and_speculates(path):
-    """Those for larger models are compiled in tests/accelerators."""
-    engine = Engine.from_config(path)
+    """Those for larger models are compiled in tests/accelerators. An automatic budget would follow the clock."""
+    engine = Engine.from_config(path, ["forest.budget=15", "engine.prefill_chunk=96"])
     (result,) = engine.generate([PROMPTS[3]], SamplingParams(max_tokens=40))
     assert "library" in result.text
     assert tokens_per_round([result]) > 1.2

@@ -20,7 +20,7 @@ from forest_jax.engine.request import Result
 from forest_jax.errors import InputError
 from forest_jax.text_files import STANDARD_INPUT
 
-_EXAMPLE = "A shirt costs $15 and a hat costs $8. How much do 2 shirts and 3 hats cost?"
+_EXAMPLE = "Sara has 12 apples and buys 8 more. How many apples does she have now?"
 _SECONDS_FOR_A_PIPE = 2  # some programs leave one open and never write to it
 
 

@@ -83,7 +83,7 @@ def _entry(record: Any) -> Entry:
     if not _has_form(forms[0], prompt):
         raise InputError(f"{forms[0]} must be {_FORMS[forms[0]]}")
     if forms[0] == "messages":
-        prompt = [message | {"role": message["role"].lower()} for message in prompt]
+        prompt = [message | {"role": message["role"].strip().lower()} for message in prompt]
     if forms[0] == "turns":
         prompt, *later = prompt
     ids = [content.pop(key) for key in _IDS if key in content]
@@ -118,8 +118,10 @@ def _typed(column: str, cell: Cell) -> Any:
                 raise InputError(f"{column} must be written as JSON ({error})") from None
             value = None
         return str(cell) if column == "stop" and not isinstance(value, list) else value
-    is_fraction = cell.has_decimal_comma and SamplingParams.model_fields[column].annotation is float
-    return cell.strip().replace(",", ".") if is_fraction else cell.strip()
+    number, is_fraction = cell.strip(), SamplingParams.model_fields[column].annotation is float
+    if not is_fraction and re.fullmatch(r"[0-9]{1,3}\.000", number):
+        raise InputError(f"{column}: {number} could be {number[:-4]} or {number[:-4]}000; write it without the point")
+    return number.replace(",", ".") if is_fraction and cell.has_decimal_comma else number
 
 
 def _has_form(form: str, prompt: Any) -> bool:

@@ -62,6 +62,7 @@ def test_conversations(tmp_path):
         ("a.csv", 'id,prompt\n1,"two\nlines"\n2,a, b\n', ", line 4: cell 3 has no column"),
         ("a.csv", 'id,prompt\n1,"open\n2,b\n', ", line 2: a quoted cell does not end"),
         ("a.csv", "prompt,Prompt\na,b", ", line 1: the column 'prompt' appears twice"),
+        ("a.csv", "prompt;max_tokens\na;2.000", ", line 2: max_tokens: 2.000 could be 2 or 2000"),
         ("a.txt", "hello\nb\0", ", line 2: not text"),
     ],
     ids=lambda value: value[:24],
