@@ -23,8 +23,9 @@ serve: .venv/ready-$(EXTRA)
 bench: .venv/ready-$(EXTRA)
 	.venv/bin/python scripts/bench.py --config $(CONFIG) $(ARGS)
 
+# The workers fill the cores already. test-accelerators runs the native kernels on several threads.
 test: .venv-dev/ready
-	.venv-dev/bin/pytest -q -n $(WORKERS) --dist worksteal --ignore tests/accelerators $(ARGS)
+	FOREST_JAX_THREADS=1 .venv-dev/bin/pytest -q -n $(WORKERS) --dist worksteal --ignore tests/accelerators $(ARGS)
 
 lint: .venv-dev/ready
 	.venv-dev/bin/ruff check .

@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 
 import jax
@@ -13,10 +14,13 @@ from tests.tiny import NaiveModel, write_checkpoint
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-# Compiling is nearly all of these tests' time, and the older code generator takes half as long. The tests on the
-# newest JAX, which has no such flag, cover the other.
+# Tracing and compiling are nearly all of these tests' time, and the older code generator takes half as long. The tests
+# on the newest JAX, which has no such flag, cover the other.
 if jax.__version_info__ < (0, 11):
-    os.environ["XLA_FLAGS"] = f"--xla_cpu_use_fusion_emitters=false {os.environ.get('XLA_FLAGS', '')}"
+    flags = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    os.environ["XLA_FLAGS"] = f"{flags} {os.environ.get('XLA_FLAGS', '')}"
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+gc.set_threshold(100_000, 50, 100)
 jax.config.update("jax_num_cpu_devices", 8)
 use_persistent_cache()
 

@@ -1,10 +1,12 @@
 """From a config to models in memory."""
 
 import os
+import zlib
 from dataclasses import replace
 from typing import Any, Literal
 
 import jax
+import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from forest_jax.config import Config, EngineConfig, MeshConfig, TargetConfig
@@ -17,6 +19,7 @@ from forest_jax.engine.sizing import budget_share, smallest_capacity
 from forest_jax.errors import InputError
 from forest_jax.flat import Flat
 from forest_jax.forest.shards import DATA
+from forest_jax.models import hosts
 from forest_jax.models.backends import MatmulBackend, Needs
 from forest_jax.models.model import DType, Loader, Model, ModelInfo, Progress, inspect_model, no_progress
 from forest_jax.models.sharding import check_divides, partition
@@ -127,4 +130,9 @@ def _place(leaf: Any, loader: Loader) -> Any:
         return leaf
     if loader.abstract:
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=NamedSharding(mesh, partition()))
-    return jax.device_put(leaf, mesh.devices.flat[0] if mesh.size == 1 else NamedSharding(mesh, partition()))
+    if mesh.size == 1:
+        return jax.device_put(leaf, mesh.devices.flat[0])
+    # `device_put` would compare the hosts' arrays itself, and hang if another host is at another step.
+    values = np.asarray(leaf)
+    hosts.require_same(mesh, "drafter", (values.shape, zlib.crc32(values.tobytes())))
+    return jax.make_array_from_callback(values.shape, NamedSharding(mesh, partition()), values.__getitem__)

@@ -44,11 +44,11 @@ def test_sizes_that_give_a_wrong_result_are_never_chosen():
 
 
 def test_own_sizes_win_for_their_device_and_a_damaged_file_is_named(own_file, caplog):
-    shipped, other = tiles.lookup("attention.gpu", "NVIDIA L4"), tiles.CANDIDATES["attention.gpu"][0]
+    shipped, other = tiles.lookup("attention.gpu", "NVIDIA L4"), tiles.CANDIDATES["attention.gpu"][1]
     assert json.loads(tiles.SHIPPED.read_text())["devices"]["NVIDIA L4"]["attention.gpu"] == shipped != other
     tiles.store(own_file, "NVIDIA L4", {"attention.gpu": other})
     assert [tiles.lookup("attention.gpu", kind) == other for kind in ("NVIDIA L4", "NVIDIA L40S")] == [True, False]
-    own_file.write_text(own_file.read_text().replace("128", "129"))
+    own_file.write_text(own_file.read_text().replace("64", "65"))
     tiles._read.cache_clear()
     assert tiles.lookup("attention.gpu", "NVIDIA L4") == shipped
     assert "is damaged" in caplog.text

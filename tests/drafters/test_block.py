@@ -184,6 +184,7 @@ def test_treespark_on_a_mesh(target, tmp_path):
     if len(jax.devices()) != 8:
         pytest.skip("this needs the eight virtual devices")
     config = {"method": "treespark", "drafter": {"model": write_drafter(tmp_path, "dspark")}, "engine": ENGINE}
+    config["forest"] = {"budget": 15}
     params = SamplingParams(max_tokens=24, temperature=1, top_p=0.9)
     spread, alone = (
         Engine(load_model(target().folder, mesh=mesh), config).generate(PROMPTS, params)

@@ -36,10 +36,8 @@ def test_certain_and_impossible_edges():
 
 def test_an_overconfident_drafter_is_corrected_from_the_edges_below_accepted_nodes(tiny, tiny_drafter, plain):
     drafter = {"kind": "lm", "model": tiny_drafter, "depth": 3, "width": 2, "sharpness": 8, "calibrate": True}
-    engine = Engine(
-        load_model(tiny),
-        {"drafter": drafter, "forest": {"budget": 15}, "engine": {"page_size": 4, "prefill_chunk": 16}},
-    )
+    config = {"drafter": drafter, "forest": {"budget": 15}, "engine": {"page_size": 4, "prefill_chunk": 16}}
+    engine = Engine(load_model(tiny), config)
     runner, seen = engine._loop.runner, []
 
     def spy(shape, name, stage, *arguments, **options):
@@ -58,8 +56,7 @@ def test_an_overconfident_drafter_is_corrected_from_the_edges_below_accepted_nod
     assert fits.line[1].tolist() == [1, 0]  # no request was sampled
 
     # From here, no edge reaches the threshold.
-    config = {"drafter": drafter, "forest": {"threshold": 0.5}, "engine": {"page_size": 4, "prefill_chunk": 16}}
-    engine = Engine(load_model(tiny), config)
+    engine = Engine(load_model(tiny), config | {"forest": {"budget": 15, "threshold": 0.5}})
     state = engine._loop.runner.state
     hopeless = jax.tree.map(np.array, state.drafter.own)
     hopeless.line[:], hopeless.trials[:] = (0.05, -6), 1

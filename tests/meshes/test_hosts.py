@@ -18,10 +18,11 @@ PROMPTS = random_prompts(4, vocab=99)
 ENGINE = {"page_size": 4, "prefill_chunk": 16}
 # Runs `decode` once for each list of arguments, so that the hosts meet only once.
 HOST = """
-import json, sys
+import faulthandler, json, sys
 import numpy as np
 from forest_jax.cli.main import main
 from forest_jax.engine.costs import Costs, Rates
+faulthandler.dump_traceback_later(400, exit=True)  # hosts that fall out of step hang
 
 # Left to itself, the first host would verify all that it can, and the second would never draft.
 price = 1e3 * int(sys.argv[2]) + 1e-9

@@ -33,7 +33,7 @@ def send(client, kind, prompt, settings):
     if kind == "whole":
         return client.completions.create(**options).choices[0].text
     with client.completions.create(**options, stream=True) as chunks:
-        return next(chunks) if kind == "abort" else "".join(chunk.choices[0].text for chunk in chunks)
+        return next(chunks).id if kind == "abort" else "".join(chunk.choices[0].text for chunk in chunks)
 
 
 def held():
