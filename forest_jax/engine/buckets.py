@@ -44,6 +44,6 @@ def _budgets(requests: int, fixed: int | None, candidates: int, on_cpu: bool) ->
     """`auto` gets none, and a ladder up to where arithmetic bounds a pass. The CPU's kernels skip unused rows."""
     if fixed is not None:
         return [min(fixed, requests * candidates)]
-    tree, enough, rungs = (32, 64, (4, 1)) if on_cpu else (64, 512, (4, 2, 1))
+    tree, enough, rungs = (16, 64, (4, 1)) if on_cpu else (64, 512, (4, 2, 1))
     most = min(max(enough, 2 * requests), requests * min(tree, 1 + candidates))
     return sorted({0, *(max(most // rung - requests, 0) for rung in rungs)})

@@ -13,7 +13,7 @@ from forest_jax.text_files import replace_file
 from pallas_kernels.native.build import make_writable
 
 _VERSION = 1
-_KNEES = np.array([0, 12, 24, 48, 96, 192, 384])  # rows from which each further one may cost more
+_KNEES = np.array([0, 8, 16, 32, 64, 128, 256])  # rows from which each further one may cost more
 _MEMORY = 30  # rounds that an entry averages
 _DRIFT = 0.25  # how fast the pace follows the machine; well ahead of an entry, which would else take the change
 

@@ -24,8 +24,8 @@ SIZES = [shape[:2] for shape in BUCKETS.decode]
 
 
 def seconds(sample):
-    """Memory bounds a pass up to 12 rows, and arithmetic from there."""
-    return 0.1 + 0.001 * sample.rows + 0.004 * max(sample.rows - 12, 0) + 0.006 * sample.levels + 1e-6 * sample.context
+    """Memory bounds a pass up to 16 rows, and arithmetic from there."""
+    return 0.1 + 0.001 * sample.rows + 0.004 * max(sample.rows - 16, 0) + 0.006 * sample.levels + 1e-6 * sample.context
 
 
 def measured(file=None):
@@ -90,7 +90,7 @@ def test_a_useless_drafter_is_turned_off_and_a_recovered_one_on(budget, claimed)
 
 
 def test_a_long_gap_counts_against_drafting_again(budget):
-    budget.costs.note(sample := Round(1, 8, 1, 4, 3, 500, 400), seconds(sample) + 0.4)
+    budget.costs.note(sample := Round(1, 4, 1, 4, 3, 500, 400), seconds(sample) + 0.4)
     budget.costs.fit()
     assert budget.choose(Load(1, 500, 400, 500)).depth > 0
     budget.reset()
@@ -98,15 +98,15 @@ def test_a_long_gap_counts_against_drafting_again(budget):
 
 
 def test_costs_follow_the_machine_without_changing_their_order():
-    costs, sample = measured(), Round(1, 32, 1, 20, 4, 300, 0)
+    costs, sample = measured(), Round(1, 16, 1, 10, 4, 300, 0)
     for slowdown in (1, 1.3):
         for _ in range(80):
             costs.note(sample, slowdown * seconds(sample))
         costs.fit()
-        for bucket, requests in (((1, 32), 1), ((16, 64), 9)):
+        for bucket, requests in (((1, 16), 1), ((16, 64), 9)):
             rates = costs.rates(bucket, requests, 1000)
-            expected = seconds(Round(*bucket, requests, requests + 25, 3, 1000, 0))
-            assert rates.rows[25] + 3 * rates.level == pytest.approx(slowdown * expected, rel=0.06)
+            expected = seconds(Round(*bucket, requests, requests + 15, 3, 1000, 0))
+            assert rates.rows[15] + 3 * rates.level == pytest.approx(slowdown * expected, rel=0.06)
 
 
 def test_a_table_is_kept_and_a_damaged_one_is_not_trusted(tmp_path):
