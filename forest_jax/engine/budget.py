@@ -23,6 +23,7 @@ from forest_jax.round import Emitted, Shape
 _HOLD = 8  # rounds that a choice stands while the load stays
 _EXPLORATION = 0.01  # of the time, for drafting deeper than seems best
 _LEVEL_MARGIN = 1.5  # a frontier's chance over the tokens that the next level adds
+_DEPTH_SLACK = 0.03  # of one request's speed; the gains of neighbouring depths are known no better
 _FIT_EVERY, _SAVE_EVERY = 32, 1024  # rounds
 
 
@@ -144,7 +145,9 @@ class AutoBudget(FixedBudget):
             seconds = rates[shape].rows + rates[shape].level * self._gains.levels[:, None]
             # Catching up is paid once, and serves the rest of these requests.
             speeds = (1 / (seconds / tokens + rates[shape].lag * load.lag / load.remaining)).max(1)
-            options += [(speed, depth, shape) for depth, speed in enumerate(speeds.tolist(), 1)]
+            # The device ends a doubtful draft by itself, while too low a limit cuts the best ones short.
+            deepest = np.flatnonzero(speeds >= (1 - _DEPTH_SLACK / load.requests) * speeds.max())[-1]
+            options.append((float(speeds.max()), int(deepest) + 1, shape))
         speed, depth, shape = max(options)
 
         if depth < self.max_depth:

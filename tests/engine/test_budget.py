@@ -89,6 +89,14 @@ def test_a_useless_drafter_is_turned_off_and_a_recovered_one_on(budget, claimed)
     assert serve(budget, 1, 50)[0] > 0.95 * best_fixed(1, 0.8)
 
 
+def test_depths_that_seem_equally_good_leave_the_choice_to_the_device(budget):
+    budget._gains._steps[5:], budget._gains._reached[5:] = 0, 0.1  # seldom reached, and of late in vain
+    assert budget.choose(Load(1, 200, 0, 100)).depth == DEPTH
+    budget.reset()
+    budget._gains._steps[5:] = 0
+    assert budget.choose(Load(1, 200, 0, 100)).depth <= 5
+
+
 def test_a_long_gap_counts_against_drafting_again(budget):
     budget.costs.note(sample := Round(1, 4, 1, 4, 3, 500, 400), seconds(sample) + 0.4)
     budget.costs.fit()
