@@ -12,7 +12,7 @@ OFFLINE = JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 TPU_WORKER_HOSTNAMES=localhost 
 	$(shell for flags in -n -rn; do unshare $$flags true 2>/dev/null && echo unshare $$flags && break; done)
 
 .DELETE_ON_ERROR:
-.PHONY: run serve bench test lint test-accelerators lock
+.PHONY: run serve bench test test-real lint test-accelerators lock
 
 run: .venv/ready-$(EXTRA)
 	.venv/bin/python scripts/decode.py --config $(CONFIG) $(ARGS)
@@ -24,8 +24,12 @@ bench: .venv/ready-$(EXTRA)
 	.venv/bin/python scripts/bench.py --config $(CONFIG) $(ARGS)
 
 # The workers fill the cores already. test-accelerators runs the native kernels on several threads.
+PYTEST = FOREST_JAX_THREADS=1 OMP_NUM_THREADS=1 .venv-dev/bin/pytest -q -n $(WORKERS) --dist worksteal --ignore tests/accelerators
 test: .venv-dev/ready
-	FOREST_JAX_THREADS=1 .venv-dev/bin/pytest -q -n $(WORKERS) --dist worksteal --ignore tests/accelerators $(ARGS)
+	$(PYTEST) -m 'not real_weights' $(ARGS)
+
+test-real: .venv-dev/ready
+	$(PYTEST) -m real_weights $(ARGS)
 
 lint: .venv-dev/ready
 	.venv-dev/bin/ruff check .

@@ -46,7 +46,8 @@ def load_model(
     `mesh` may have the axes `data` and `tensor`. A model that it does not divide is refused, or with `as_drafter`
     copied whole to every device. Only such a model may be `int8`.
     """
-    int8 = dtype == "int8" and as_drafter
+    if (int8 := dtype == "int8") and not as_drafter:
+        raise InputError("dtype: int8 would change a target's output; for a drafter, pass as_drafter=True")
     target = parse(TargetConfig, {"model": os.fspath(model), "dtype": "auto" if int8 else dtype})
     settings = parse(EngineConfig, {"attention": attention, "matmul": matmul, "scan": scan, "experts": experts})
     mesh, info = pick_mesh(MeshConfig(), mesh), inspect_model(target.model)

@@ -41,7 +41,7 @@ def test_drafts_keep_their_order_among_the_first_tokens(target, pools_of, tmp_pa
 
 
 def test_a_target_cannot_be_int8(tiny):
-    with pytest.raises(InputError, match="not 'int8'"):
+    with pytest.raises(InputError, match="pass as_drafter=True"):
         load_model(tiny, "int8")
     with pytest.raises(InputError, match="only a drafter may be"):
         Engine(load_model(tiny, "int8", as_drafter=True))
