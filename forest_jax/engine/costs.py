@@ -15,6 +15,7 @@ from pallas_kernels.native.build import make_writable
 _VERSION = 1
 _KNEES = np.array([0, 8, 16, 32, 64, 128, 256])  # rows from which each further one may cost more
 _MEMORY = 30  # rounds that an entry averages
+_PAUSE = 1.5  # times the usual, beyond which a round's time is not believed
 _DRIFT = 0.25  # how fast the pace follows the machine; well ahead of an entry, which would else take the change
 
 
@@ -62,9 +63,11 @@ class Costs:
         """Add a round that was timed. It counts from the next `fit`."""
         entry = self._entries.setdefault(_key(sample), np.array([*sample, seconds / self._pace, 0]))
         # A pause of the whole process says nothing about the round.
-        seconds = min(seconds, 1.5 * self._pace * entry[-2])
-        if entry[-1] >= 4:
-            self._pace *= (seconds / (self._pace * entry[-2])) ** _DRIFT
+        seconds = min(seconds, _PAUSE * self._pace * entry[-2])
+        if self._weights.size:
+            # The model judges a young entry, which would else keep the pace of its first rounds as its own cost.
+            usual = entry[-2] if entry[-1] >= 4 else (self._features(np.array([sample], float)) @ self._weights).item()
+            self._pace *= min(seconds / (self._pace * max(usual, 1e-9)), _PAUSE) ** _DRIFT
         entry[-1] = min(entry[-1] + 1, _MEMORY)
         entry[2:-1] += (np.array([*sample[2:], seconds / self._pace]) - entry[2:-1]) / entry[-1]
 

@@ -117,6 +117,17 @@ def test_costs_follow_the_machine_without_changing_their_order():
             assert rates.rows[15] + 3 * rates.level == pytest.approx(slowdown * expected, rel=0.06)
 
 
+@pytest.mark.parametrize("slowdown", [0.75, 1.3])
+def test_a_change_of_pace_is_not_blamed_on_the_kind_of_round_that_meets_it(slowdown):
+    costs, random = measured(), np.random.default_rng(0)
+    for rows, levels in random.integers((9, 3), (17, 7), (120, 2)):
+        costs.note(sample := Round(1, 16, 1, rows, levels, 300, 0), slowdown * seconds(sample))
+    costs.fit()
+    rates = costs.rates((1, 16), 1, 300)
+    assert rates.rows[15] - rates.rows[0] == pytest.approx(slowdown * 0.015, rel=0.25)
+    assert rates.level == pytest.approx(slowdown * 0.006, rel=0.1)
+
+
 def test_a_table_is_kept_and_a_damaged_one_is_not_trusted(tmp_path):
     (costs := measured(file := tmp_path / "costs.json")).save()
     again = Costs(SIZES, file)
