@@ -57,22 +57,22 @@ class Int8Matmul {
 
   template <int kRows>
   void AddBlock(const Block* x, const int8_t* weights, int steps, Floats (&sums)[kRows][2]) const {
-    __m512i totals[kRows][2];
+    Ints totals[kRows][2];  // as __m512i, GCC would copy each of them twice in every step
 #pragma GCC unroll 8
-    for (int r = 0; r < kRows; ++r) totals[r][0] = totals[r][1] = _mm512_set1_epi32(x[r * blocks_].start);
+    for (int r = 0; r < kRows; ++r) totals[r][0] = totals[r][1] = x[r * blocks_].start + Ints{};
     for (int step = 0; step < steps; ++step, weights += kStepBytes) {
       Prefetch(weights);
       const Words left = Load<Words>(weights) ^ 0x80808080, right = Load<Words>(weights + kLanes * kQuad) ^ 0x80808080;
 #pragma GCC unroll 8
       for (int r = 0; r < kRows; ++r) {
         const __m512i quad = _mm512_set1_epi32(Load<int32_t>(x[r * blocks_].values + step * kQuad));
-        totals[r][0] = _mm512_dpbusd_epi32(totals[r][0], (__m512i)left, quad);
-        totals[r][1] = _mm512_dpbusd_epi32(totals[r][1], (__m512i)right, quad);
+        totals[r][0] = (Ints)_mm512_dpbusd_epi32((__m512i)totals[r][0], (__m512i)left, quad);
+        totals[r][1] = (Ints)_mm512_dpbusd_epi32((__m512i)totals[r][1], (__m512i)right, quad);
       }
     }
 #pragma GCC unroll 16
     for (int i = 0; i < 2 * kRows; ++i) {
-      sums[i / 2][i % 2] += (Floats)_mm512_cvtepi32_ps(totals[i / 2][i % 2]) * x[i / 2 * blocks_].scale;
+      sums[i / 2][i % 2] += __builtin_convertvector(totals[i / 2][i % 2], Floats) * x[i / 2 * blocks_].scale;
     }
   }
 #else
