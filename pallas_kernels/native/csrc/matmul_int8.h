@@ -61,7 +61,7 @@ class Int8Matmul {
 #pragma GCC unroll 8
     for (int r = 0; r < kRows; ++r) totals[r][0] = totals[r][1] = x[r * blocks_].start + Ints{};
     for (int step = 0; step < steps; ++step, weights += kStepBytes) {
-      Prefetch(weights);
+      Prefetch<kRows>(weights);
       const Words left = Load<Words>(weights) ^ 0x80808080, right = Load<Words>(weights + kLanes * kQuad) ^ 0x80808080;
 #pragma GCC unroll 8
       for (int r = 0; r < kRows; ++r) {
@@ -85,7 +85,7 @@ class Int8Matmul {
   template <int kRows>
   void AddBlock(const Block* x, const int8_t* weights, int steps, Floats (&sums)[kRows][2]) const {
     for (int step = 0; step < steps; ++step, weights += kStepBytes) {
-      Prefetch(weights);
+      Prefetch<kRows>(weights);
 #pragma GCC unroll 8
       for (int i = 0; i < 2 * kQuad; ++i) {
         const Words quads = Load<Words>(weights + i % 2 * kLanes * kQuad);
@@ -97,8 +97,9 @@ class Int8Matmul {
   }
 #endif
 
+  template <int kRows>
   static void Prefetch(const int8_t* weights) {
-    for (int byte = 0; byte < kStepBytes; byte += kCacheLine) __builtin_prefetch(weights + kPrefetchBytes + byte);
+    for (int byte = 0; byte < kStepBytes; byte += kCacheLine) PrefetchWeights<kRows>(weights + kPrefetchBytes + byte);
   }
 
   void Prepare(int64_t row, int64_t block) {
