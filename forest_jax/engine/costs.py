@@ -112,10 +112,12 @@ class Costs:
         return True
 
     def _features(self, rounds: Float[np.ndarray, "rounds fields"]) -> Float[np.ndarray, "rounds features"]:
-        size, _, requests, rows, levels, context, lag = rounds.T[..., None]
-        in_bucket = (rounds[:, None, :2] == np.array(self._buckets)).all(2)
+        size, padded_rows, requests, rows, levels, context, lag = rounds.T[..., None]
+        # A bucket costs what the smaller ones do, and more. Else one slow timing could rule a small one out for good.
+        bucket_requests, bucket_rows = np.array(self._buckets).T
+        holds = (size == bucket_requests) & (padded_rows >= bucket_rows)
         drafting = [levels * (size == np.array(self._sizes)), levels * requests, lag]
-        return np.hstack([in_bucket, np.maximum(rows - _KNEES, 0), context, context * rows / requests, *drafting])
+        return np.hstack([holds, np.maximum(rows - _KNEES, 0), context, context * rows / requests, *drafting])
 
 
 def _key(sample: Round) -> tuple[int, ...]:

@@ -89,6 +89,15 @@ def test_a_useless_drafter_is_turned_off_and_a_recovered_one_on(budget, claimed)
     assert serve(budget, 1, 50)[0] > 0.95 * best_fixed(1, 0.8)
 
 
+def test_a_slow_first_timing_of_plain_rounds_does_not_keep_a_useless_drafter_on():
+    costs = measured()
+    for key, entry in costs._entries.items():
+        entry[-2] *= 1.4 if key[:2] == (1, 1) else 1
+    costs.fit()
+    budget = AutoBudget(BUCKETS, DEPTH, costs, pick_mesh(MeshConfig()))
+    assert serve(budget, 1, 600, edge=0.001)[0] > 0.97 * best_fixed(1, 0)
+
+
 def test_depths_that_seem_equally_good_leave_the_choice_to_the_device(budget):
     budget._gains._steps[5:], budget._gains._reached[5:] = 0, 0.1  # seldom reached, and of late in vain
     assert budget.choose(Load(1, 200, 0, 100)).depth == DEPTH
