@@ -16,7 +16,7 @@ from forest_jax.training.batches import Batcher
 from tests.drafters.test_everywhere import mtp_tensors
 from tests.random_models import CONFIGS, write_model
 
-PROMPT, ENGINE = [5, 9, 14, 3, 8], {"page_size": 4, "prefill_chunk": 16}
+PROMPT, ENGINE = [5, 9, 14, 21, 63], {"page_size": 4, "prefill_chunk": 16}
 
 
 def rounds_for_a_chain_of_three(target, drafter):
@@ -25,7 +25,10 @@ def rounds_for_a_chain_of_three(target, drafter):
     return Engine(target, config).generate([PROMPT], SamplingParams(max_tokens=13))[0].rounds
 
 
-def test_eagle3_from_train(tiny, tmp_path):
+def test_eagle3_from_train(tiny, naive, tmp_path):
+    # The drafter learns the target's probabilities. At a near tie, the processor's rounding would pick its token.
+    text = PROMPT + naive.greedy(PROMPT, 13)
+    assert min(np.ptp(np.sort(naive.logits(text[:end]))[-2:]) for end in range(len(PROMPT), len(text))) > 0.5
     training = {"family": "eagle3", "unroll": 3, "steps": 250, "anchors": 12, "batch": 1, "learning_rate": 0.02}
     config = {"target": {"model": tiny}, "engine": ENGINE, "sampling": {"max_tokens": 13}}
     (tmp_path / "config.yaml").write_text(json.dumps(config | {"training": training | {"draft_vocab_size": 40}}))
