@@ -2,6 +2,8 @@
 PYTHON ?= python3
 CONFIG ?= configs/quickstart.yaml
 WORKERS ?= 2
+# Leaves out the cases that are marked exhaustive.
+QUICK ?= --quick
 # The pip extra for this machine's accelerator: cuda, cuda12, tpu or none.
 EXTRA ?= $(shell sh scripts/detect_extra.sh)
 
@@ -12,7 +14,7 @@ OFFLINE = JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 TPU_WORKER_HOSTNAMES=localhost 
 	$(shell for flags in -n -rn; do unshare $$flags true 2>/dev/null && echo unshare $$flags && break; done)
 
 .DELETE_ON_ERROR:
-.PHONY: run serve bench test test-real lint test-accelerators lock
+.PHONY: run serve bench test test-real lint test-accelerators test-all lock
 
 run: .venv/ready-$(EXTRA)
 	.venv/bin/python scripts/decode.py --config $(CONFIG) $(ARGS)
@@ -24,7 +26,7 @@ bench: .venv/ready-$(EXTRA)
 	.venv/bin/python scripts/bench.py --config $(CONFIG) $(ARGS)
 
 # The workers fill the cores already. test-accelerators runs the native kernels on several threads.
-PYTEST = FOREST_JAX_THREADS=1 OMP_NUM_THREADS=1 .venv-dev/bin/pytest -q -n $(WORKERS) --dist worksteal --ignore tests/accelerators
+PYTEST = FOREST_JAX_THREADS=1 OMP_NUM_THREADS=1 .venv-dev/bin/pytest -q -n $(WORKERS) --dist worksteal --ignore tests/accelerators $(QUICK)
 test: .venv-dev/ready
 	$(PYTEST) -m 'not real_weights' $(ARGS)
 
@@ -37,17 +39,30 @@ lint: .venv-dev/ready
 	.venv-dev/bin/mypy
 
 # Compiles for TPUs and GPUs without one, and runs a cross-section of the tests, on the newest JAX.
-NEWEST_TESTS ?= tests/accelerators tests/kernels tests/forest tests/engine/test_lossless.py::test_same_tokens \
-	'tests/meshes/test_virtual_devices.py::test_tokens_equal_those_of_one_device[hybrid-2-4]' \
+NEWEST_TESTS ?= tests/accelerators tests/forest \
+	$(if $(QUICK),$(NEWEST_QUICK),tests/kernels tests/engine/test_lossless.py::test_same_tokens $(NEWEST_HYBRID)) \
 	'tests/drafters/test_block.py::test_on_a_mesh[dflash2-2-4]'
+NEWEST_HYBRID = 'tests/meshes/test_virtual_devices.py::test_tokens_equal_those_of_one_device[hybrid-2-4]'
+NEWEST_QUICK = 'tests/engine/test_lossless.py::test_same_tokens[alone]' \
+	tests/kernels/test_tree_attention.py::test_the_hopper_kernel \
+	$(foreach backend,tpu_interpret gpu_interpret, \
+		'tests/kernels/test_tree_attention.py::test_matches_a_naive_loop[$(backend)-ragged]' \
+		'tests/kernels/test_tree_scan.py::test_uneven_requests[delta-trees-$(backend)]' \
+		'tests/kernels/test_grouped_matmul.py::test_against_a_loop[37-70-float32-False-$(backend)]')
 test-accelerators: .venv-newest/ready
-	$(OFFLINE) .venv-newest/bin/pytest -q -rs -n $(WORKERS) --dist worksteal $(ARGS) $(NEWEST_TESTS)
+	$(OFFLINE) .venv-newest/bin/pytest -q -rs -n $(WORKERS) --dist worksteal $(QUICK) $(ARGS) $(NEWEST_TESTS)
+
+test-all:
+	$(MAKE) QUICK= test test-real test-accelerators
+
+# Most installed modules are never imported, so Python compiles each at its first use, and must keep the result.
+unexport PYTHONDONTWRITEBYTECODE
 
 # Arguments: the Python, the lock file, the extras.
 define install
 	@$(1) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "forest-jax needs Python 3.11 or newer; set PYTHON")'
 	$(1) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --constraint $(2) --editable '.$(3)'
+	$(@D)/bin/python -m pip install --quiet --no-compile --constraint $(2) --editable '.$(3)'
 	touch $@
 endef
 

@@ -1,6 +1,7 @@
 import functools
 import gc
 import os
+from fnmatch import fnmatchcase
 
 import jax
 import pytest
@@ -23,6 +24,20 @@ if jax.__version_info__ < (0, 11):
 gc.set_threshold(100_000, 50, 100)
 jax.config.update("jax_num_cpu_devices", 8)
 use_persistent_cache()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out the cases that are marked exhaustive")
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_exhaustive(item):
+        mark, case = item.get_closest_marker("exhaustive"), item.name.partition("[")[2][:-1]
+        return mark and any(fnmatchcase(case, pattern) for pattern in mark.args or ["*"])
+
+    if config.getoption("quick"):
+        config.hook.pytest_deselected(items=[item for item in items if is_exhaustive(item)])
+        items[:] = [item for item in items if not is_exhaustive(item)]
 
 
 @pytest.fixture(autouse=True, scope="module")

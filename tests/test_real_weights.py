@@ -70,6 +70,7 @@ def plain_samples():
 
 @pytest.mark.parametrize(("concurrency", "budget"), [(1, 11), (8, 40)])
 @pytest.mark.parametrize(("kind", "floor"), [("none", 1), ("retrieval", 1.15), ("lm", 3)])
+@pytest.mark.exhaustive("none*", "retrieval*", "*-8-40")
 def test_float32_tokens(oracle, plain_samples, kind, floor, concurrency, budget):
     engine = make_engine(kind, concurrency, budget)
     results = engine.generate(PROMPTS, GREEDY)
@@ -81,6 +82,7 @@ def test_float32_tokens(oracle, plain_samples, kind, floor, concurrency, budget)
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="only the native kernels promise this")
 @pytest.mark.usefixtures("_optimised")
+@pytest.mark.exhaustive
 def test_bfloat16_logits_do_not_depend_on_the_tree():
     """Many rows could round otherwise than one, and flip a near tie. If they do, this reports the gap."""
     params = SamplingParams(max_tokens=32, logprobs=2)
@@ -91,6 +93,7 @@ def test_bfloat16_logits_do_not_depend_on_the_tree():
         np.testing.assert_allclose([e.logprob for e in ours.logprobs], [e.logprob for e in theirs.logprobs], atol=1e-4)
 
 
+@pytest.mark.exhaustive
 def test_shared_noise_beats_blind_drafting():
     config = {"forest": {"budget": 15}, "engine": {"max_context": 256, "prefill_chunk": 96}}
     seeing = Engine(load(MEDIUM), config | {"drafter": {"kind": "lm"}}, drafter=load(SMALL, "bfloat16"))
@@ -106,6 +109,7 @@ def plain_answers():
 
 
 @pytest.mark.parametrize("method", sorted(path.stem for path in ROOT.glob("configs/methods/*.yaml")))
+@pytest.mark.exhaustive
 def test_every_method_is_lossless_and_its_shipped_drafter_is_accepted(plain_answers, method):
     config = load_config(method, ["engine={max_context: 256, prefill_chunk: 96}"])
     engine = Engine(load(SMALL, "float32"), config.model_copy(update={"target": None}))
@@ -121,6 +125,7 @@ def test_every_method_is_lossless_and_its_shipped_drafter_is_accepted(plain_answ
     sorted(path for path in ROOT.glob("configs/*.yaml") if "SmolLM2" in path.read_text()),
     ids=lambda path: path.stem,
 )
+@pytest.mark.exhaustive("smollm2-1.7b")
 def test_every_shipped_config_starts_and_speculates(path):
     """Those for larger models are compiled in tests/accelerators. An automatic budget would follow the clock."""
     engine = Engine.from_config(path, ["forest.budget=15", "engine.prefill_chunk=96"])
@@ -130,6 +135,7 @@ def test_every_shipped_config_starts_and_speculates(path):
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/library.md"])
+@pytest.mark.exhaustive("docs/*")
 def test_documented_examples_run(page, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

@@ -47,6 +47,7 @@ def compile_for(chip, function, *arguments, **options):
         pytest.param(160, 8, False, 1, 32, 256, 64, False, id="nemotron-56B-shard"),
     ],
 )
+@pytest.mark.exhaustive("*-a100", "*-l4")
 def test_the_scan(chip, rows, requests, chains, key_heads, heads, key_dim, value_dim, delta):
     def scan_and_commit(state, keys, values, gate, layout):
         options = {"layout": layout, "backend": backend_for(chip)}
@@ -67,6 +68,7 @@ def test_the_scan(chip, rows, requests, chains, key_heads, heads, key_dim, value
     ("rows", "hidden", "width", "dtype"),
     [(8, 2048, 512, "bfloat16"), (6144, 2688, 1856, "bfloat16"), (4096, 2048, 768, "float32")],
 )
+@pytest.mark.exhaustive("*-a100")
 def test_the_grouped_matmul(chip, rows, hidden, width, dtype):
     def there_and_back(x, up, down, offsets):
         multiply = functools.partial(grouped_matmul, offsets=offsets, backend=backend_for(chip))
@@ -93,6 +95,7 @@ def test_the_grouped_matmul(chip, rows, hidden, width, dtype):
         (256, 2, 16, 2, 256, 256, "float32", None),
     ],
 )
+@pytest.mark.exhaustive("*-a100")
 def test_attention(chip, rows, requests, heads, kv_heads, head_dim, page_size, dtype, window):
     def layout(table, length):
         return pack_known(table, length, length + 1, rows).attention_layout(table, length)

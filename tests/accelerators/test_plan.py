@@ -75,6 +75,7 @@ def test_the_27b_at_128_requests_and_512_rows(plan, topology, backend, data, cap
 
 
 @pytest.mark.parametrize("topology", ["v5e:1x1", "a100:1"])
+@pytest.mark.exhaustive
 def test_a_dense_pair_on_one_device(plan, topology):
     sizes = ("mesh.data=1", "mesh.tensor=1", "engine.max_concurrency=32", "forest.budget=128", "engine.pages=1111")
     report = plan(topology, QWEN3_8B, *sizes, "engine.prefill_chunk=64", drafter=QWEN3_SMALL)
@@ -83,6 +84,7 @@ def test_a_dense_pair_on_one_device(plan, topology):
 
 
 @pytest.mark.parametrize("topology", ["v5e:2x2", "h100:4"])
+@pytest.mark.exhaustive
 def test_a_hybrid_with_experts_that_drafts_for_itself(plan, topology):
     report = plan(
         topology,

@@ -180,6 +180,7 @@ def test_treespark_fills_calibrated_slots_down_to_its_threshold(target, tmp_path
     assert line.tolist() != [1, 0]
 
 
+@pytest.mark.exhaustive
 def test_treespark_on_a_mesh(target, tmp_path):
     if len(jax.devices()) != 8:
         pytest.skip("this needs the eight virtual devices")
@@ -224,6 +225,7 @@ def _with_seed(seed):
 @pytest.mark.parametrize(
     ("family", "data", "tensor"), [("dflash2", 2, 4), ("dspark-rnn-reduced", 2, 4), ("treeflash", 1, 8)]
 )
+@pytest.mark.exhaustive("dspark*", "treeflash*")
 def test_on_a_mesh(target, tmp_path, family, data, tensor):
     """Eight devices do not divide the drafter's heads, so there its layers are copied while its logits are split."""
     if len(jax.devices()) != 8:

@@ -14,6 +14,7 @@ PROMPT, PARAMS = [[5, 6, 7]], SamplingParams(max_tokens=12)
 
 
 @pytest.mark.parametrize(("kind", "matmul"), [("lm", "xla"), ("block", "auto"), ("specblock", "auto")])
+@pytest.mark.exhaustive("specblock*")
 def test_drafts_keep_their_order_among_the_first_tokens(target, pools_of, tmp_path, kind, matmul):
     write = {
         "lm": lambda: write_model(tmp_path, CONFIGS["dense"], noise=0.1),

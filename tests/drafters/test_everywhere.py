@@ -57,6 +57,7 @@ def section(name, folder):
     ("name", "data", "tensor"),
     [("graft", 1, 1), ("treegraft", 1, 1), ("eagle3", 1, 1), ("treegraft", 2, 2), ("specblock", 2, 2), ("mtp", 1, 2)],
 )
+@pytest.mark.exhaustive("treegraft*", "eagle3*", "specblock*", "mtp*")
 def test_same_tokens(hybrid, tmp_path, name, data, tensor):
     if len(jax.devices()) < data * tensor:
         pytest.skip("this needs the virtual devices")

@@ -48,6 +48,7 @@ def test_logits_equal_a_fresh_prefill_after_accepted_leaves_and_skipped_rounds(m
     assert max(gaps) > 9
 
 
+@pytest.mark.exhaustive
 def test_drafts_are_the_same_alone_and_in_a_batch(make_engine, pools_of):
     prompts, params = (
         [[0, *prompt] for prompt in random_prompts(8, seed=3, longest=12)],

@@ -48,6 +48,7 @@ def attention_inputs(rotary, x):
 
 
 @pytest.mark.parametrize(("layout", "on"), [("official", "hybrid"), ("deepspec", "dense"), ("speculators", "dense")])
+@pytest.mark.exhaustive("official*", "deepspec*")
 def test_eagle3(reference, target, pools_of, tmp_path, layout, on):
     (config, taps), folder = LAYOUTS[layout], write_paired(tmp_path, layout)
     weights = {name: torch.tensor(tensor) for name, tensor in load_file(tmp_path / "model.safetensors").items()}
@@ -81,6 +82,7 @@ def test_eagle3(reference, target, pools_of, tmp_path, layout, on):
 
 
 @pytest.mark.parametrize("family", ["qwen3.5", "qwen3-next"])
+@pytest.mark.exhaustive("qwen3-next")
 def test_mtp(reference, pools_of, tmp_path, family):
     whole = oracle.save(family, tmp_path, max_shard_size="100KB")
     config, body = whole.config.get_text_config(), getattr(whole.model, "language_model", whole.model)

@@ -55,6 +55,7 @@ def write_scheduler(path, weights, bias):
 
 
 @pytest.mark.parametrize(("family", "look_back"), [("hybrid", 5), ("dense", 0)])
+@pytest.mark.exhaustive("hybrid*")
 def test_each_tree_equals_the_plain_statement_however_far_the_strong_drafter_lags(tmp_path, family, look_back):
     """The scheduler calls from a length of 24 on, so the strong drafter has a long gap, and then short ones."""
     target, small = (load_model(write_model(tmp_path / str(noise), CONFIGS[family], noise=noise)) for noise in (0, 0.1))

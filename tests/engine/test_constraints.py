@@ -77,6 +77,7 @@ def test_it_must_be_a_function(engine):
 
 
 @pytest.mark.skipif(len(jax.devices()) < 4, reason="this needs the virtual devices")
+@pytest.mark.exhaustive
 def test_on_a_mesh_under_recursive_rejection(tiny, tiny_drafter, naive):
     config = {"drafter": {"kind": "lm", "model": tiny_drafter, "depth": 2, "rule": "recursive_rejection"}}
     config |= {"forest": {"budget": 16}, "sampling": {"max_tokens": 24}, "engine": {"max_concurrency": 4}}

@@ -142,6 +142,7 @@ def test_frequencies_follow_the_target(tmp_path):
     assert frequency_p_value(tmp_path) > 0.01
 
 
+@pytest.mark.exhaustive
 def test_a_slightly_biased_sampler_fails_that_test(tmp_path, monkeypatch):
     true_noise = sampling.gumbel_noise
     monkeypatch.setattr(sampling, "gumbel_noise", lambda *arguments: 0.8 * true_noise(*arguments))
@@ -155,6 +156,7 @@ def test_a_slightly_biased_sampler_fails_that_test(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "attention", ["tpu_interpret", "gpu_interpret"] if jax.default_backend() == "cpu" else ["auto"]
 )
+@pytest.mark.exhaustive("*_interpret")
 def test_decoding_through_a_pallas_kernel(tmp_path, attention):
     target, drafter = (write_checkpoint(tmp_path / str(noise), head_dim=64, noise=noise) for noise in (0, 0.1))
     config = {

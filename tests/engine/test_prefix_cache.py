@@ -40,6 +40,7 @@ def test_hits_are_the_same_with_any_drafter_and_change_no_token(make_engine, kin
 
 
 @pytest.mark.parametrize("kind", ["lm", "block", "eagle3", "specblock"])
+@pytest.mark.exhaustive("eagle3", "specblock")
 def test_warm_drafts_equal_cold_ones(tmp_path, pools_of, kind):
     """An EAGLE-like drafter's entry holds the token after it, so prompts that part just after a page must not share."""
     writers = {
@@ -65,6 +66,7 @@ def test_warm_drafts_equal_cold_ones(tmp_path, pools_of, kind):
 
 
 @pytest.mark.parametrize(("name", "data", "tensor"), [("mamba", 1, 1), ("hybrid", 1, 1), ("hybrid", 2, 2)])
+@pytest.mark.exhaustive("mamba*", "*-2-2")
 def test_a_hybrid_resumes_from_saved_states(tmp_path, name, data, tensor):
     if len(jax.devices()) < data * tensor:
         pytest.skip("this needs the virtual devices")

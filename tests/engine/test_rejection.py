@@ -103,6 +103,7 @@ def test_two_tokens_together_follow_the_target_under_a_threshold_and_a_shared_bu
     assert frequency_p_value(tmp_path, seed=1, **TREESPARK) > 0.01
 
 
+@pytest.mark.exhaustive
 def test_ranking_by_a_draws_own_probability_fails_that_test(tmp_path, monkeypatch):
     monkeypatch.setattr(edges, "Edges", lambda token, logprob, bound, proposal: Edges(token, logprob, None, proposal))
     jax.clear_caches()

@@ -20,6 +20,7 @@ def assert_nothing_is_held(engine):
 
 
 @pytest.mark.parametrize("kind", ["none", "lm"])
+@pytest.mark.exhaustive("none")
 def test_too_few_pages_delay_requests_but_change_none(make_engine, plain, kind):
     engine, prompts = make_engine(kind, pages=24), random_prompts(12, seed=1)
     params = [SamplingParams(temperature=i % 2, max_tokens=70, frequency_penalty=0.3) for i in range(12)]

@@ -15,6 +15,7 @@ BACKENDS = ["reference", *(["native", "tpu_interpret", "gpu_interpret"] if ON_CP
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize(("inputs", "outputs", "dtype"), [(37, 70, jnp.float32), (1100, 1160, jnp.bfloat16)])
+@pytest.mark.exhaustive("1100-*-False-*_interpret")
 def test_against_a_loop(backend, transposed, inputs, outputs, dtype):
     random = np.random.default_rng(0)
     x, weights = (

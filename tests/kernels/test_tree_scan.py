@@ -100,6 +100,7 @@ def test_128_nodes_with_repeated_keys_and_strong_decay(backend, chains):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(("key_heads", "heads", "key_dim", "value_dim"), [(4, 12, 128, 128), (1, 16, 256, 64)])
+@pytest.mark.exhaustive("*_interpret")
 def test_published_head_sizes(backend, key_heads, heads, key_dim, value_dim):
     random = np.random.default_rng(0)
     sizes = {"key_heads": key_heads, "heads": heads, "key_dim": key_dim, "value_dim": value_dim}

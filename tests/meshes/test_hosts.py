@@ -36,14 +36,15 @@ def has_loopback():
         return client.connect_ex(server.getsockname()) == 0
 
 
-def test_two_hosts_give_the_tokens_of_one_device(tmp_path):
+@pytest.mark.parametrize(("name", "data", "tensor"), [("dense", 2, 2), ("moe", 1, 4), ("hybrid", 1, 4)])
+@pytest.mark.exhaustive("moe*", "hybrid*")
+def test_two_hosts_give_the_tokens_of_one_device(tmp_path, name, data, tensor):
+    """The hosts split the data axis, or the tensor axis."""
     if not has_loopback():
         pytest.skip("this process has no loopback")
     with socket.create_server(("127.0.0.1", 0)) as server:
         address = f"127.0.0.1:{server.getsockname()[1]}"
-    # The hosts split the data axis, or the tensor axis.
-    runs = {"dense": (2, 2), "moe": (1, 4), "hybrid": (1, 4)}
-    folders = {name: write_model(tmp_path / name, CONFIGS[name]) for name in runs}
+    folder = write_model(tmp_path / name, CONFIGS[name])
     lines = [
         json.dumps({"prompt_token_ids": prompt, "temperature": i % 2, "seed": i}) for i, prompt in enumerate(PROMPTS)
     ]
@@ -53,23 +54,21 @@ def test_two_hosts_give_the_tokens_of_one_device(tmp_path):
         json.dumps(config | {"forest": {"budget": 15}, "drafter": {"kind": "retrieval", "depth": 3}})
     )
 
-    def command(host, name, *more):
-        data, tensor = runs[name]
+    def command(host, *more):
         files = {"config": "config.yaml", "prompts": "prompts.jsonl", "output": f"{name}-{host}.jsonl"}
         keys = {"mesh.host": host, "mesh.data": data, "mesh.tensor": tensor, "engine.max_concurrency": data}
         flags = [f"--{flag}={tmp_path / file}" for flag, file in files.items()]
-        return ["decode", *flags, f"target.model={folders[name]}", *(f"{k}={v}" for k, v in keys.items()), *more]
+        return ["decode", *flags, f"target.model={folder}", *(f"{k}={v}" for k, v in keys.items()), *more]
 
     def start(host):
-        other = write_model(tmp_path / f"other-{host}", CONFIGS["dense"], noise=0.01 * host)
+        other = write_model(tmp_path / f"other-{host}", CONFIGS[name], noise=0.01 * host)
         differences = [
             [f"sampling.max_tokens={4 + host}"],
             [f"target.model={other}"],
             ["drafter.kind=lm", f"drafter.model={other}"] * host,
         ]
         automatic = ["forest.budget=auto", "drafter.width=2", "drafter.children=2", "drafter.calibrate=false"]
-        commands = [command(host, name, *automatic * (name == "dense")) for name in runs]
-        commands += [command(host, "dense", *more) for more in differences]
+        commands = [command(host, *more) for more in (automatic * (name == "dense"), *differences)]
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": Path(__file__).parents[2]}
         environment = os.environ | {
             "JAX_PLATFORMS": "cpu",
@@ -89,19 +88,18 @@ def test_two_hosts_give_the_tokens_of_one_device(tmp_path):
         for host in hosts:
             host.kill()
     for output, errors in outputs:
-        assert output.splitlines()[-1:] == ["[0, 0, 0, 2, 2, 2]"], errors
+        assert output.splitlines()[-1:] == ["[0, 2, 2, 2]"], errors
         assert "the hosts differ in their prompts or sampling settings" in errors
         assert "the hosts differ in their weights" in errors
         assert "the hosts are not at the same step" in errors
     assert not list(tmp_path.glob("cache/*")), "a second start would load programs whose collectives are unordered"
 
     params = [SamplingParams(temperature=i % 2, seed=i, max_tokens=16) for i in range(len(PROMPTS))]
-    for name, folder in folders.items():
-        expected = token_ids(Engine(load_model(folder), {"engine": ENGINE}).generate(PROMPTS, params))
-        for host in (0, 1):
-            written = (tmp_path / f"{name}-{host}.jsonl").read_text().splitlines()
-            assert [json.loads(line)["token_ids"] for line in written] == expected
-            assert name != "dense" or sum(json.loads(line)["rounds"] for line in written) < 16 * len(PROMPTS)
+    expected = token_ids(Engine(load_model(folder), {"engine": ENGINE}).generate(PROMPTS, params))
+    for host in (0, 1):
+        written = (tmp_path / f"{name}-{host}.jsonl").read_text().splitlines()
+        assert [json.loads(line)["token_ids"] for line in written] == expected
+        assert name != "dense" or sum(json.loads(line)["rounds"] for line in written) < 16 * len(PROMPTS)
 
 
 def test_without_a_coordinator_jax_is_left_to_find_the_cluster(monkeypatch):

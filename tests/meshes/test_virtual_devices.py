@@ -62,6 +62,7 @@ def engine_on(folder, name, data, tensor, drafter, **engine):
     ("name", "data", "tensor"),
     [*((name, *mesh) for name in ("dense", "moe", "hybrid") for mesh in ((2, 4), (1, 8))), ("mamba", 1, 8)],
 )
+@pytest.mark.exhaustive("dense*", "moe*", "*-1-8")
 def test_tokens_equal_those_of_one_device(folder, alone, name, data, tensor):
     engine = engine_on(folder, name, data, tensor, {"kind": "lm", "model": folder(name, 0.05)})
     results = engine.generate(PROMPTS, PARAMS)
@@ -96,6 +97,7 @@ def test_uneven_shards_that_run_out_of_pages(folder, alone):
     assert 75 <= tables.max() < 99
 
 
+@pytest.mark.exhaustive
 def test_a_drafter_that_the_mesh_does_not_divide_is_copied(folder, alone, tmp_path):
     """It is the usual drafter with one more MLP channel, of zeros."""
     tensors = random_tensors(CONFIGS["dense"], 0.05)

@@ -57,6 +57,7 @@ def test_a_faulty_kernel_is_caught_at_start_up(tiny, monkeypatch, caplog, fault)
 
 
 @pytest.mark.parametrize("backend", ["tpu_interpret", "gpu_interpret"])
+@pytest.mark.exhaustive
 def test_sound_kernels_pass_their_trials(backend):
     assert kernel_trials.scan_error(backend, DeltaShape(2, 1, 16, 16, taps=4, interleaved=False)) < 1e-5
     assert kernel_trials.experts_error(backend, 200, 72, jnp.dtype("bfloat16")) < 0.01

@@ -33,6 +33,7 @@ def family(request, tmp_path_factory):
     )
 
 
+@pytest.mark.exhaustive("qwen3-*", "qwen3.5-moe")
 def test_greedy_tokens_plain_and_speculative(family, monkeypatch):
     expected, params = [greedy(family.oracle, prompt, 24) for prompt in PROMPTS], SamplingParams(max_tokens=24)
     longest, later_sibling_depths = [], set()
@@ -51,6 +52,7 @@ def test_greedy_tokens_plain_and_speculative(family, monkeypatch):
     assert token_ids(Engine(family.target, {"engine": CONFIG["engine"]}).generate(PROMPTS, params)) == expected
 
 
+@pytest.mark.exhaustive("qwen3-*", "qwen3.5-moe")
 def test_each_pool_equals_a_naive_beam_search(family, pools_of):
     model = types.SimpleNamespace(logits=lambda tokens: their_logits(family.drafter_oracle, tokens)[-1])
     beam = family.engine._loop.runner.models.drafter.tree.beam
@@ -63,6 +65,7 @@ def test_each_pool_equals_a_naive_beam_search(family, pools_of):
 
 @pytest.mark.parametrize("family", ["qwen3.5", "nemotron-h"], indirect=True)
 @pytest.mark.parametrize("kind", ["lm", "retrieval"])
+@pytest.mark.exhaustive("retrieval*")
 def test_after_every_round_the_state_equals_a_fresh_prefill(family, kind):
     """With prompts in several chunks, large and empty trees in turn, reused slots and a preemption."""
     engine = family.engine
@@ -108,6 +111,7 @@ def test_after_every_round_the_state_equals_a_fresh_prefill(family, kind):
 
 @pytest.mark.parametrize("backend", ["tpu_interpret", "gpu_interpret"])
 @pytest.mark.parametrize("name", ["qwen3.5-moe", "nemotron-h"])
+@pytest.mark.exhaustive("nemotron*")
 def test_a_hybrid_decodes_through_the_pallas_kernels(name, backend, tmp_path):
     sizes = {"linear_key_head_dim": 32, "linear_value_head_dim": 16, "num_hidden_layers": 2}
     if name == "nemotron-h":

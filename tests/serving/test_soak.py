@@ -43,6 +43,7 @@ def held():
     return sum(array.nbytes for array in jax.live_arrays()), sum(type(o) is Request for o in objects), len(objects)
 
 
+@pytest.mark.exhaustive
 def test_soak(make_engine):
     engine, calls, answers, sizes = make_engine(max_concurrency=6, pages=30), [*map(make_call, range(500))], [], []
     with serving(engine) as client, ThreadPoolExecutor(12) as pool:

@@ -48,6 +48,7 @@ def test_the_scheduler_calls_where_that_pays_and_less_as_calls_cost_more():
         ("treegraft", {"kind": "treegraft", "calls": "ss"}),
     ],
 )
+@pytest.mark.exhaustive("treegraft*")
 def test_train_records_what_trees_would_commit_and_its_files_serve(
     tiny, tiny_drafter, tmp_path, monkeypatch, family, drafter
 ):

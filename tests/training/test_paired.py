@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 
 from forest_jax import Engine, SamplingParams, load_model
 from forest_jax.cli.main import main
@@ -42,6 +43,7 @@ def test_eagle3_from_train(tiny, naive, tmp_path):
     assert rounds_for_a_chain_of_three(load_model(tiny), {"kind": "eagle3", "model": str(tmp_path / "out")}) == 4
 
 
+@pytest.mark.exhaustive
 def test_mtp(tmp_path):
     config = CONFIGS["hybrid"] | {"num_experts": 0}
     target = load_model(write_model(tmp_path, config, tensors := mtp_tensors(config)))

@@ -58,6 +58,7 @@ def weights(folder):
     ],
     ids=lambda settings: settings["family"],
 )
+@pytest.mark.exhaustive("dflash", "domino", "treeflash", "specblock")
 def test_a_trained_drafter_is_accepted_through_the_engine(train, tiny, naive, tmp_path, settings, capsys):
     assert train("out", **settings) == 0
     assert "Step 150: held-out loss" in capsys.readouterr().err
@@ -152,6 +153,7 @@ def test_a_failed_start_can_be_corrected_and_new_weights_are_noticed(train, tmp_
     assert "from a run with another 'target'" in capsys.readouterr().err
 
 
+@pytest.mark.exhaustive
 def test_a_linked_head_takes_its_sizes_and_tensors_from_the_backbones_folder(train, tiny, tmp_path):
     assert train("base", family="dflash2", shifted=True, kv_heads=4, draft_vocab_size=80, steps=60) == 0
     head = {"family": "treeflash", "steps": 3, "backbone": tmp_path / "base", "freeze_backbone": True}
