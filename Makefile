@@ -39,10 +39,10 @@ lint: .venv-dev/ready
 	.venv-dev/bin/mypy
 
 # Compiles for TPUs and GPUs without one, and runs a cross-section of the tests, on the newest JAX.
-NEWEST_TESTS ?= tests/accelerators tests/forest \
-	$(if $(QUICK),$(NEWEST_QUICK),tests/kernels tests/engine/test_lossless.py::test_same_tokens $(NEWEST_HYBRID)) \
-	'tests/drafters/test_block.py::test_on_a_mesh[dflash2-2-4]'
-NEWEST_HYBRID = 'tests/meshes/test_virtual_devices.py::test_tokens_equal_those_of_one_device[hybrid-2-4]'
+NEWEST_TESTS ?= tests/accelerators tests/forest $(if $(QUICK),$(NEWEST_QUICK),$(NEWEST_ALL))
+NEWEST_ALL = tests/kernels tests/engine/test_lossless.py::test_same_tokens \
+	'tests/drafters/test_block.py::test_on_a_mesh[dflash2-2-4]' \
+	'tests/meshes/test_virtual_devices.py::test_tokens_equal_those_of_one_device[hybrid-2-4]'
 NEWEST_QUICK = 'tests/engine/test_lossless.py::test_same_tokens[alone]' \
 	tests/kernels/test_tree_attention.py::test_the_hopper_kernel \
 	$(foreach backend,tpu_interpret gpu_interpret, \
