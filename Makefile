@@ -44,7 +44,8 @@ NEWEST_ALL = tests/kernels tests/engine/test_lossless.py::test_same_tokens \
 	'tests/drafters/test_block.py::test_on_a_mesh[dflash2-2-4]' \
 	'tests/meshes/test_virtual_devices.py::test_tokens_equal_those_of_one_device[hybrid-2-4]'
 NEWEST_QUICK = 'tests/engine/test_lossless.py::test_same_tokens[alone]' \
-	tests/kernels/test_tree_attention.py::test_the_hopper_kernel \
+	tests/kernels/test_native.py::test_matches_numpy tests/kernels/test_tree_attention.py::test_the_hopper_kernel \
+	'tests/kernels/test_tree_attention.py::test_matches_a_naive_loop[native:portable-ragged]' \
 	$(foreach backend,tpu_interpret gpu_interpret, \
 		'tests/kernels/test_tree_attention.py::test_matches_a_naive_loop[$(backend)-ragged]' \
 		'tests/kernels/test_tree_scan.py::test_uneven_requests[delta-trees-$(backend)]' \
@@ -55,14 +56,15 @@ test-accelerators: .venv-newest/ready
 test-all:
 	$(MAKE) QUICK= test test-real test-accelerators
 
-# Most installed modules are never imported, so Python compiles each at its first use, and must keep the result.
+# The tests import few of the installed modules, so Python compiles each at its first use, and must keep the result.
+.venv-dev/ready .venv-newest/ready: PIP_FLAGS = --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
 # Arguments: the Python, the lock file, the extras.
 define install
 	@$(1) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "forest-jax needs Python 3.11 or newer; set PYTHON")'
 	$(1) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --no-compile --constraint $(2) --editable '.$(3)'
+	$(@D)/bin/python -m pip install --quiet $(PIP_FLAGS) --constraint $(2) --editable '.$(3)'
 	touch $@
 endef
 
