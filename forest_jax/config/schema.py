@@ -9,8 +9,11 @@ from pydantic_core import PydanticCustomError
 from forest_jax.errors import InputError, nearest
 
 INT32_MAX = 2**31 - 1
-# Release 0.1 lacks these keys. A dump leaves them out while they are empty, so that it stays as that release wrote it.
-_NEWER_KEYS = ("plugins", "revision", "template_file", "template_name", "parse_special_tokens")
+# Release 0.1 lacks these keys. A dump leaves them out at their defaults, so that it stays as that release wrote it.
+_NEWER_KEYS = (
+    *("plugins", "revision", "template_file", "template_name", "parse_special_tokens"),
+    *("prompt_logprobs", "logit_bias", "min_tokens", "structured_outputs", "cache_salt"),
+)
 
 # For a size that follows the device or the model when it is `auto`.
 AUTO = pydantic.BeforeValidator(lambda value: None if value == "auto" else value)
@@ -34,7 +37,10 @@ class Section(pydantic.BaseModel):
 
     @pydantic.model_serializer(mode="wrap")
     def _omit_unused_keys(self, dump: pydantic.SerializerFunctionWrapHandler) -> Any:
-        return {key: value for key, value in dump(self).items() if value or key not in _NEWER_KEYS}
+        fields = type(self).model_fields
+        newer = fields.keys() & _NEWER_KEYS
+        unused = {key for key in newer if getattr(self, key) == fields[key].get_default(call_default_factory=True)}
+        return {key: value for key, value in dump(self).items() if key not in unused}
 
 
 def _refuse_booleans(key: str, value: Any, annotation: Any) -> None:

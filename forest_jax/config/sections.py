@@ -1,6 +1,7 @@
 """The settings of a run. docs/configuration.md describes each key."""
 
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -8,11 +9,13 @@ from pydantic import BeforeValidator, Field, model_validator
 from forest_jax.config.drafter import DrafterConfig, NoDrafter
 from forest_jax.config.revision import Revision
 from forest_jax.config.schema import AUTO, INT32_MAX, Section, refusal
+from forest_jax.config.structured import OTHER_SPELLINGS, StructuredOutputs, in_our_spelling
 from forest_jax.config.training import TrainingConfig as TrainingConfig
 from pallas_kernels.tree_attention.api import AttentionBackend, Backend
 from pallas_kernels.tree_scan.api import ScanBackend
 
 MAX_LOGPROBS = 20  # the most alternatives that are reported for a token
+MAX_BIASES = 300  # tokens in a request's `logit_bias`
 
 DType = Literal["auto", "bfloat16", "float16", "float32"]
 Quantization = Literal["int8", "int4", "fp8"]
@@ -29,6 +32,7 @@ def _as_list(value: Any) -> Any:
 _ONE_OR_MANY = BeforeValidator(_as_list)
 _Texts = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], _ONE_OR_MANY]
 _TokenIds = Annotated[tuple[Annotated[int, Field(ge=0)], ...], _ONE_OR_MANY]
+_Biases = dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]]
 _AutoSize = Annotated[Annotated[int, Field(ge=1, le=INT32_MAX)] | None, AUTO]
 
 
@@ -44,11 +48,16 @@ class SamplingParams(Section):
         presence_penalty: subtracted from the logits of tokens in the output.
         frequency_penalty: subtracted once for each time that the token is in the output.
         seed: the same seed gives the same tokens. If unset, it derives from the config's seed and the prompt's index.
-        max_tokens: the most tokens to generate.
+        max_tokens: the most tokens to generate. It may be 0 with `prompt_logprobs`.
         stop: strings that end the text, and are left out of it.
         stop_token_ids: tokens that end it, besides the model's end-of-sequence tokens.
         ignore_eos: go on past the model's end-of-sequence tokens.
         logprobs: report each token's log probability, and those of this many likeliest tokens.
+        prompt_logprobs: the same for each token of the prompt but the first.
+        logit_bias: added to the logits of these token ids, before the penalties.
+        min_tokens: no stop token is picked, and no stop string ends the text, before this many tokens.
+        structured_outputs: the form that the answer must have. It is also spelt `response_format`, as OpenAI does.
+        cache_salt: requests with different salts share neither cached prefixes nor what retrieval has learnt.
     """
 
     temperature: float = Field(default=0, ge=0, le=1e6)
@@ -59,11 +68,38 @@ class SamplingParams(Section):
     presence_penalty: float = Field(default=0, ge=-1e6, le=1e6)
     frequency_penalty: float = Field(default=0, ge=-1e6, le=1e6)
     seed: int | None = Field(default=None, ge=0)
-    max_tokens: int = Field(default=128, ge=1)
+    max_tokens: int = Field(default=128, ge=0)
     stop: _Texts = ()
     stop_token_ids: _TokenIds = ()
     ignore_eos: bool = False
     logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
+    prompt_logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
+    logit_bias: _Biases = Field(default_factory=dict)
+    min_tokens: int = Field(default=0, ge=0, le=INT32_MAX)
+    structured_outputs: StructuredOutputs | None = None
+    cache_salt: str | None = Field(default=None, min_length=1, max_length=1024)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read(cls, given: Any) -> Any:
+        if not isinstance(given, Mapping):
+            return given
+        if isinstance(biases := given.get("logit_bias"), Mapping) and len(biases) > MAX_BIASES:
+            raise refusal("logit_bias", f"has {len(biases)} tokens, and the limit is {MAX_BIASES}")
+        return in_our_spelling(given)
+
+    @model_validator(mode="after")
+    def _asks_for_something(self) -> Self:
+        if self.max_tokens == 0 and self.prompt_logprobs is None:
+            raise refusal("max_tokens", "must be at least 1, unless prompt_logprobs is set")
+        return self
+
+    def __hash__(self) -> int:
+        """Equal settings have equal hashes, though some of them are mappings."""
+        return hash((self.temperature, self.seed, self.max_tokens, self.stop))
+
+
+SAMPLING_KEYS = frozenset([*SamplingParams.model_fields, *OTHER_SPELLINGS])
 
 
 class TargetConfig(Section):

@@ -77,7 +77,9 @@ class InputProcessor:
 
     def settings(self, own: SamplingParams | None) -> SamplingParams:
         """Return the config's sampling settings, overridden by those that a request sets."""
-        return self.config.sampling.model_copy(update=own.model_dump(exclude_unset=True) if own else {})
+        return self.config.sampling.model_copy(
+            update={key: getattr(own, key) for key in own.model_fields_set} if own else {}
+        )
 
     @functools.cached_property
     def _chosen_template(self) -> str | None:
