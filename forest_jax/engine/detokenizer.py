@@ -1,6 +1,9 @@
 """Turns tokens into text as they arrive, and finds stop strings in it."""
 
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+
+from forest_jax.models.tokenization.marks import Mark
 
 _REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 _LONGEST_PARTIAL = 3  # bytes of an unfinished UTF-8 character, each of which may decode to a replacement
@@ -10,7 +13,8 @@ class Detokenizer:
     """Decodes one request's tokens incrementally. Its `text` only grows, until a stop string cuts it.
 
     `spellings` names the special tokens that are parts of stop strings, since `decode` leaves them out. `context` is
-    decoded before the first token, and is not part of the text.
+    decoded before the first token, and is not part of the text. `added_widths` has the tokens to mark, each with the
+    number of characters that it shows.
     """
 
     def __init__(
@@ -19,6 +23,7 @@ class Detokenizer:
         stop: Sequence[str],
         spellings: Mapping[int, str] | None = None,
         context: Sequence[int] = (),
+        added_widths: Mapping[int, int] | None = None,
     ) -> None:
         self.text = ""
         self.stopped = False
@@ -34,9 +39,20 @@ class Detokenizer:
         self._unsettled: list[int] = []
         self._settled_text = decode(context) if context else ""
         self._shown = 0  # characters of the unsettled tokens that are in `text` already
+        self._added_widths = added_widths or {}
+        self._marks: deque[Mark] = deque()  # not yet handed out
+        self._count = 0  # of tokens
 
     def add(self, token: int) -> None:
         """Take one more token."""
+        before = len(self.text)
+        self._add(token)
+        width = self._added_widths.get(token)
+        if width is not None and not self.stopped and len(self.text) - width >= before:
+            self._marks.append(Mark(len(self.text) - width, len(self.text), token, self._count))
+        self._count += 1
+
+    def _add(self, token: int) -> None:
         if token in self._spellings:
             self.flush()  # an unfinished character belongs before it
             self._unsettled = []
@@ -61,10 +77,20 @@ class Detokenizer:
 
     def take(self, *, final: bool) -> str:
         """Return the new text. Unless it is `final`, a tail that might begin a stop string is held back."""
+        return self.take_marked(final=final)[0]
+
+    def take_marked(self, *, final: bool) -> tuple[str, list[Mark]]:
+        """The same, with the added tokens in that text."""
+        start = self._taken
         end = len(self.text) if final or not self._stop else self._safe_length()
-        piece = self.text[self._taken : end]
-        self._taken = max(end, self._taken)
-        return piece
+        marks = []
+        while self._marks and self._marks[0].end <= end:
+            mark = self._marks.popleft()
+            marks.append(mark._replace(start=mark.start - start, end=mark.end - start))
+        if self._marks and not final:
+            end = min(end, self._marks[0].start)  # a token's text goes out with its mark
+        self._taken = max(end, start)
+        return self.text[start:end], marks
 
     def _fresh_text(self) -> str:
         joined = self._decode(self._settled + self._unsettled)

@@ -34,6 +34,9 @@ class Tokenizer:
         self.longest = max(map(len, self.vocabulary), default=1)  # no token stands for more characters
         self._added = self._tokenizer.get_added_tokens_decoder()
         self.special_ids: dict[str, int] = {token.content: i for i, token in self._added.items() if token.special}
+        self.added_ids: dict[str, int] = {token.content: i for i, token in self._added.items()}
+        # How many characters of a decoded text each added token takes.
+        self.added_widths = {i: 0 if token.special else len(token.content) for i, token in self._added.items()}
         self.eos_id = self.vocabulary.get(self._named_tokens.get("eos_token", ""))
 
     @classmethod
