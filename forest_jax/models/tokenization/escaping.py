@@ -17,6 +17,7 @@ from forest_jax.errors import InputError
 _ESCAPE = f"{secrets.randbelow(10**30):030}"
 _ALIAS = f"{secrets.randbelow(10**30):030}"
 _ID_DIGITS = 10
+_LONG_TEXT = 10_000  # characters
 _ESCAPED = re.compile(f"{_ESCAPE}([0-9]{{{_ID_DIGITS}}})")
 
 
@@ -61,11 +62,11 @@ class Escaper:
     def encode(self, text: str, reserved: Collection[int]) -> list[int]:
         """The ids of a text with escapes, each of which is tokenized with its neighbours as any other text is."""
         if _ESCAPE not in text:
-            return self._backend.encode(text, add_special_tokens=False).ids
+            return tokenize(self._backend, text).ids
         text = self._replace(text, lambda index: _numbered(_ALIAS, index))
         text = _ESCAPED.sub(lambda found: self._added[int(found[1])].content, text)
         ids = []
-        for index in self._aliased.encode(text).ids:
+        for index in tokenize(self._aliased, text).ids:
             if index in self._behind_alias:
                 ids.append(self._behind_alias[index])
             elif index in reserved and index != self._unknown:  # the merges have built it from plain text
@@ -80,12 +81,19 @@ class Escaper:
         check_unicode(text)
         pieces = []
         done = 0
-        for start, end in self._finder.encode(text).offsets:
+        for start, end in tokenize(self._finder, text).offsets:
             index = self._ids.get(text[start:end])
             if index is not None and (spelling := spell(index)):
                 pieces += [text[done:start], spelling]
                 done = end
         return "".join([*pieces, text[done:]])
+
+
+def tokenize(backend: tokenizers.Tokenizer, text: str, *, add_special_tokens: bool = False) -> tokenizers.Encoding:
+    """Only a batch lets other threads run meanwhile, so a long text goes as a batch of one."""
+    if len(text) < _LONG_TEXT:
+        return backend.encode(text, add_special_tokens=add_special_tokens)
+    return backend.encode_batch([text], add_special_tokens=add_special_tokens)[0]
 
 
 def check_unicode(text: str) -> None:

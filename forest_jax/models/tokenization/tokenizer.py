@@ -10,7 +10,7 @@ from forest_jax.errors import InputError, nearest
 from forest_jax.models.loading.hub import ModelFiles
 from forest_jax.models.tokenization.chat_format import ChatFormat
 from forest_jax.models.tokenization.chat_template import Messages
-from forest_jax.models.tokenization.escaping import Escaper, check_unicode
+from forest_jax.models.tokenization.escaping import Escaper, check_unicode, tokenize
 from forest_jax.models.tokenization.files import TokenizerParts, read_tokenizer
 
 # Byte-level vocabularies write a printable byte as itself, and the others as the characters from 256 on.
@@ -48,7 +48,11 @@ class Tokenizer:
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """The ids of a text, in which a special token's name stands for that token."""
         check_unicode(text)
-        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+        return tokenize(self._tokenizer, text, add_special_tokens=add_special_tokens).ids
+
+    def to_json(self) -> str:
+        """A `tokenizer.json` that needs no other file."""
+        return self._tokenizer.to_str()
 
     def encode_chat(self, messages: Messages, variables: Mapping[str, Any]) -> list[int]:
         """The ids of a conversation under the model's own template, ready for the assistant's answer."""
