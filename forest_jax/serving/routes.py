@@ -40,6 +40,7 @@ async def _check_key(request: Request, service: Served) -> None:
 
 
 unguarded = APIRouter()
+guarded = APIRouter(dependencies=[Depends(_check_key)])
 v1 = APIRouter(prefix="/v1", dependencies=[Depends(_check_key)])
 
 

@@ -27,14 +27,14 @@ class Options:
 class Service:
     """One served model."""
 
-    def __init__(self, engine: LLMEngine, options: Options) -> None:
+    def __init__(self, engine: LLMEngine, options: Options, served: AsyncEngine | None = None) -> None:
         tokenizer = engine.input_processor.model.tokenizer
         if tokenizer is None:
             raise InputError(f"{options.model} has no tokenizer, which serve needs")
         self.options = options
         self.tokenizer = tokenizer
         self.input_processor = engine.input_processor
-        self.engine = AsyncEngine(engine)
+        self.engine = served or AsyncEngine(engine)
         self.metrics = Metrics(engine)
         self.model_card = {
             "id": options.model,

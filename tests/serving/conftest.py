@@ -25,11 +25,13 @@ def connect(url, key="none"):
 
 
 def metrics(client):
+    def name_of(sample):
+        labels = [value for key, value in sample.labels.items() if key != "model_name"]
+        return "/".join([sample.name.removeprefix("forest_jax:"), *labels])
+
     text = client._client.get(str(client.base_url).replace("v1/", "metrics")).text
     return {
-        "/".join([sample.name.removeprefix("forest_jax:"), *sample.labels.values()]): sample.value
-        for family in text_string_to_metric_families(text)
-        for sample in family.samples
+        name_of(sample): sample.value for family in text_string_to_metric_families(text) for sample in family.samples
     }
 
 
