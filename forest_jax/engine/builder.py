@@ -75,9 +75,11 @@ def load_engine(
     config = with_drafter(config, mesh)
     with CompileAhead(builds_kernels=setup.may_use_native_kernels(config.engine, mesh)) as ahead:
         info = setup.check_models(config, mesh)
+        assert config.target is not None
+        if config.target.quantization or info.architecture.schemes:
+            ahead.build_quantized()
         if not mesh.is_multi_process:  # hosts agree on their sizes only once they have the weights
             ahead.start(functools.partial(_plan_on_shapes, config, info, mesh, job, spare_memory(mesh.local_devices)))
-        assert config.target is not None
         loader = setup.make_loader(config.engine, mesh, progress)
         check_weights(config.drafter, info)
         target = setup.for_target(loader, config.target).load(info, config.target.dtype)

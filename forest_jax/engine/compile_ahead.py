@@ -34,7 +34,7 @@ class CompileAhead:
 
     def __init__(self, *, builds_kernels: bool) -> None:
         self.capacity: Capacity | None = None
-        self._threads = ThreadPoolExecutor(2, "forest-jax-ahead")
+        self._threads = ThreadPoolExecutor(3, "forest-jax-ahead")
         self._builds = [self._threads.submit(native.load)] if builds_kernels else []
         self._work: Future[None] | None = None
         self._total = 1
@@ -51,6 +51,11 @@ class CompileAhead:
         for future in self._compiles:
             future.cancel()
         self._threads.shutdown(wait=False)
+
+    def build_quantized(self) -> None:
+        """Build the C++ kernel for quantised weights beside the others. Only a run needs it, and no compiler."""
+        if self._builds:
+            self._threads.submit(native.load, quantized=True)
 
     def start(self, plan: Plan) -> None:
         """Begin to lower and compile."""

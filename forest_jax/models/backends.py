@@ -174,7 +174,7 @@ def check_forced(needs: Needs, device: jax.Device, wanted: Mapping[str, str]) ->
             raise InputError(f"engine.{key}={backend} needs a {platform} device, but JAX runs on {device.platform}")
         if backend in ("gpu", "mosaic") and preferred_backend(device) == "reference":
             raise InputError(f"engine.{key}={backend} needs an NVIDIA GPU from Ampere on, not {device.device_kind}")
-        if backend == "native" and (reason := _build_failure()):
+        if backend == "native" and (reason := _build_failure(key)):
             raise InputError(f"engine.{key}=native: {reason}")
         if backend != "auto" and key in kernels and (reason := kernels[key].unsupported(backend)):
             raise InputError(f"engine.{key}={backend}: {reason}")
@@ -196,7 +196,7 @@ def _pick(key: str, kernel: Kernel, device: jax.Device, trial: bool) -> str:
     xla = getattr(REFERENCE, key)
     if platform not in kernel.platforms:
         return xla
-    if platform == "native" and (reason := _build_failure()):
+    if platform == "native" and (reason := _build_failure(key)):
         _warn_once(f"{reason}; using XLA's slower CPU kernels")
         return xla
 
@@ -217,9 +217,9 @@ def _pick(key: str, kernel: Kernel, device: jax.Device, trial: bool) -> str:
     return chosen
 
 
-def _build_failure() -> str | None:
+def _build_failure(key: str) -> str | None:
     try:
-        native.load()
+        native.load(quantized=key == "quantized")
     except native.BuildError as error:
         return str(error)
     return None

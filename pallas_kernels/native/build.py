@@ -11,7 +11,7 @@ import shutil
 import subprocess
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from pathlib import Path
@@ -26,7 +26,8 @@ _KERNELS = ("matmul", "quantized_matmul", "grouped_matmul", "attention", "split_
 _COMMON_FLAGS = ("-std=c++17", "-fPIC", "-pthread", "-fvisibility=hidden", "-ffp-contract=fast", "-w")
 
 # The handlers only check arguments, and optimising them fully would take as long as all the kernels.
-_UNITS = {"kernels.cc": "-O3", "quantized.cc": "-O3", "bindings.cc": "-O1"}
+_UNITS = {"kernels.cc": "-O3", "bindings.cc": "-O1"}
+_QUANTIZED_UNITS = {"quantized.cc": "-O3"}
 
 _AVX512 = ("avx512f", "avx512bw", "avx512vl", "fma", "f16c")
 # Best first, each with the processor features that it needs.
@@ -40,6 +41,7 @@ _INSTRUCTION_SETS = {
 }
 _FLAGS = {"asimddp": "-march=armv8.2-a+dotprod"}  # x86's are named after their features
 _BUILD_LOCK = threading.Lock()
+_QUANTIZED_LOCK = threading.Lock()  # so that the two libraries can build side by side
 _BUILDS = ContextVar("builds", default=True)
 
 
@@ -64,13 +66,19 @@ def supported_instruction_sets() -> tuple[str, ...]:
     return tuple(name for name, needs in _INSTRUCTION_SETS.items() if _processor_features().issuperset(needs))
 
 
-def load() -> str:
-    """Make the kernels callable, and return the instruction set in use. `FOREST_JAX_ISA` forces one."""
+def load(*, quantized: bool = False) -> str:
+    """Make the kernels callable, and return the instruction set in use. `FOREST_JAX_ISA` forces one.
+
+    The quantised matmul is built only when it is asked for.
+    """
     supported = supported_instruction_sets()
     instruction_set = os.environ.get("FOREST_JAX_ISA") or supported[0]
     if instruction_set not in supported:
         raise BuildError(f"FOREST_JAX_ISA is {instruction_set!r}, but this processor runs {', '.join(supported)}")
-    if _BUILDS.get():
+    if _BUILDS.get() and quantized:
+        with _QUANTIZED_LOCK:
+            _add_quantized(instruction_set)
+    elif _BUILDS.get():
         with _BUILD_LOCK:
             _register(instruction_set)
     return instruction_set
@@ -88,14 +96,30 @@ def without_building() -> Iterator[None]:
 
 def target_name(kernel: str) -> str:
     """The name under which `jax.ffi` knows a kernel."""
-    return f"forest_{kernel}_{load()}"
+    return f"forest_{kernel}_{load(quantized=kernel == 'quantized_matmul')}"
 
 
 @functools.cache
-def _register(instruction_set: str) -> None:
+def _register(instruction_set: str) -> ctypes.CDLL:
+    library = _open(instruction_set, _UNITS)
+    for kernel in _KERNELS:
+        handler = jax.ffi.pycapsule(getattr(library, f"forest_{kernel}"))
+        jax.ffi.register_ffi_target(f"forest_{kernel}_{instruction_set}", handler, platform="cpu")
+    return library
+
+
+@functools.cache
+def _add_quantized(instruction_set: str) -> None:
+    kernel_on = _open(instruction_set, _QUANTIZED_UNITS).forest_quantized_on
+    with _BUILD_LOCK:
+        _register(instruction_set).forest_add_quantized(kernel_on)
+
+
+def _open(instruction_set: str, units: Mapping[str, str]) -> ctypes.CDLL:
+    """The library of some source files, each with its level of optimisation. It is built unless the cache has it."""
     features = _INSTRUCTION_SETS[instruction_set]
     flags = [*_COMMON_FLAGS, *(_FLAGS.get(feature, f"-m{feature.replace('_', '')}") for feature in features)]
-    digest = hashlib.sha256(repr((flags, _UNITS, jaxlib.__version__, platform.machine(), platform.libc_ver())).encode())
+    digest = hashlib.sha256(repr((flags, units, jaxlib.__version__, platform.machine(), platform.libc_ver())).encode())
     for source in sorted(_SOURCES.iterdir()):
         digest.update(source.read_bytes())
     path = cache_root() / "native" / f"{instruction_set}-{digest.hexdigest()[:16]}.so"
@@ -104,13 +128,10 @@ def _register(instruction_set: str) -> None:
             if not _is_intact(path):
                 if not make_writable(path.parent):  # build for this process alone
                     path = Path(cleanup.enter_context(tempfile.TemporaryDirectory())) / path.name
-                _compile(flags, path)
-            library = ctypes.CDLL(str(path))
+                _compile(flags, units, path)
+            return ctypes.CDLL(str(path))
     except (OSError, ValueError) as error:
         raise BuildError(f"cannot build or load {path}: {error}") from error
-    for kernel in _KERNELS:
-        handler = jax.ffi.pycapsule(getattr(library, f"forest_{kernel}"))
-        jax.ffi.register_ffi_target(f"forest_{kernel}_{instruction_set}", handler, platform="cpu")
 
 
 def _is_intact(path: Path) -> bool:
@@ -119,7 +140,7 @@ def _is_intact(path: Path) -> bool:
     return hashlib.sha256(content[:-32]).digest() == content[-32:]
 
 
-def _compile(flags: list[str], path: Path) -> None:
+def _compile(flags: list[str], units: Mapping[str, str], path: Path) -> None:
     candidates = [os.environ["CXX"]] if os.environ.get("CXX", "").strip() else ["c++", "g++", "clang++"]
     compiler = next((words for words in map(shlex.split, candidates) if shutil.which(words[0])), None)
     if compiler is None:
@@ -138,7 +159,7 @@ def _compile(flags: list[str], path: Path) -> None:
             pool.submit(
                 make, Path(scratch, f"{unit}.o"), level, "-I", jax.ffi.include_dir(), "-c", str(_SOURCES / unit)
             )
-            for unit, level in _UNITS.items()
+            for unit, level in units.items()
         ]
         library = Path(scratch, path.name)
         make(library, "-shared", *(each.result() for each in objects))

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from forest_jax import load_model
 from forest_jax.models.quantization.trial import random_matrix
 from pallas_kernels.native import build, quantized
 from pallas_kernels.quantized_matmul.format import Format, dequantize
@@ -87,3 +88,12 @@ def test_rows_are_read_back_from_the_panels(format):
     matrix, index = random_matrix(format, (70, 100)), np.array([69, 0, 33])
     found = jax.jit(lambda packed: quantized.weight_rows(packed, format, index, 100))(quantized.pack(format, matrix))
     np.testing.assert_array_equal(found, dequantize(format, matrix)[index])
+
+
+def test_the_library_is_built_only_for_quantised_weights(tiny, monkeypatch):
+    built = []
+    monkeypatch.setattr(build, "_add_quantized", lambda name, add=build._add_quantized: built.append(name) or add(name))
+    load_model(tiny)
+    assert not built
+    assert load_model(tiny, quantization="int8").decoder.backends.quantized == "native"
+    assert built

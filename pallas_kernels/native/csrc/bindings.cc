@@ -105,13 +105,15 @@ ffi::Error QuantizedMatmulHandler(F32 x, Any codes, Any scales, Any zero_points,
       (zeros && zeros != matrices * groups) || !AreOffsets(first, matrices, x.dimensions()[0])) {
     return ffi::Error::InvalidArgument("quantized matmul: the packed weights or the offsets do not fit the rows");
   }
+  const QuantizedKernel multiply = quantized_kernel;
+  if (!multiply) return ffi::Error::Internal("quantized matmul: its library has not been loaded");
   const auto bytes = [](Any& buffer) { return static_cast<const uint8_t*>(buffer.untyped_data()); };
   for (int64_t matrix = 0; matrix < matrices; ++matrix, ++first) {
     if (first[0] == first[1]) continue;
-    RunQuantizedMatmul({x.typed_data() + *first * inputs, bytes(codes) + matrix * code_bytes,
-                        bytes(scales) + matrix * scale_bytes, zeros ? bytes(zero_points) + matrix * groups : nullptr,
-                        y->typed_data() + *first * outputs, first[1] - *first, inputs, outputs, group, Element(element),
-                        has_short_scales, rounds});
+    multiply({x.typed_data() + *first * inputs, bytes(codes) + matrix * code_bytes,
+              bytes(scales) + matrix * scale_bytes, zeros ? bytes(zero_points) + matrix * groups : nullptr,
+              y->typed_data() + *first * outputs, first[1] - *first, inputs, outputs, group, Element(element),
+              has_short_scales, rounds});
   }
   return ffi::Error::Success();
 }

@@ -1,6 +1,7 @@
 // What the FFI handlers call. They and the kernels compile side by side, so this header holds neither.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 
 namespace forest {
@@ -65,9 +66,12 @@ struct SplitHeadsArgs {
 
 void RunSplitHeads(Format format, const SplitHeadsArgs& args);
 void RunMatmul(Format format, const MatmulArgs& args);
-void RunQuantizedMatmul(const QuantizedArgs& args);
 void RunAttention(Format format, const AttentionArgs& args);
 void RunRmsNorm(const float* x, const float* weight, float epsilon, int64_t rows, int64_t width, float* y);
 void RunSwiGlu(const float* x, int64_t rows, int64_t width, float* y);
+
+// The quantised matmul is a library of its own, which is built only for a model that needs it.
+using QuantizedKernel = void (*)(const QuantizedArgs& args);
+extern std::atomic<QuantizedKernel> quantized_kernel;  // null until then
 
 }  // namespace forest

@@ -61,4 +61,10 @@ void RunQuantizedMatmul(const QuantizedArgs& args) {
   Multiply<FloatProduct>(args);
 }
 
+// With a second pool, the workers of each would stay awake on the cores that the other needs.
+extern "C" [[gnu::visibility("default")]] QuantizedKernel forest_quantized_on(ThreadPool* pool) {
+  ThreadPool::Get(pool);
+  return RunQuantizedMatmul;
+}
+
 }  // namespace forest

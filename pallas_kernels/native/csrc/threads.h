@@ -21,8 +21,9 @@ namespace forest {
 
 class ThreadPool {
  public:
-  static ThreadPool& Get() {
-    static ThreadPool* pool = new ThreadPool();  // never destroyed: its workers outlive static destructors
+  // The first call may name another library's pool, to use that one.
+  static ThreadPool& Get(ThreadPool* shared = nullptr) {
+    static ThreadPool* pool = shared ? shared : new ThreadPool();  // never destroyed: its workers outlive static destructors
     return *pool;
   }
 
