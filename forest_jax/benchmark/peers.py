@@ -12,6 +12,7 @@ import httpx2
 
 from forest_jax.benchmark.harness import Span, Trial
 from forest_jax.config.sections import Config, SamplingParams
+from forest_jax.config.structured import StructuredOutputs
 from forest_jax.engine.conversation import next_turn
 from forest_jax.engine.input_processor import InputProcessor, Prompt
 from forest_jax.errors import InputError, first_line
@@ -44,7 +45,7 @@ class Peer:
         return Trial([], time.perf_counter() - start, [span for spans in conversations for span in spans])
 
     def _with_defaults(self, own: SamplingParams | None) -> SamplingParams:
-        changes = own.model_dump(exclude_unset=True) if own else {}
+        changes = {key: getattr(own, key) for key in own.model_fields_set} if own else {}
         return self._config.sampling.model_copy(update=changes)
 
     def _serve(
@@ -125,7 +126,9 @@ class ServerPeer(Peer):
 
     def _request(self, prompt: Prompt, params: SamplingParams) -> tuple[str, dict[str, Any]]:
         """The route and the body that ask for a prompt's completion."""
-        body = params.model_dump(exclude_defaults=True)
+        body = params.model_dump(exclude_defaults=True, exclude={"structured_outputs"})
+        if params.structured_outputs is not None:
+            body |= _as_servers_spell(params.structured_outputs)
         # A server's defaults may differ from ours, so the usual keys are always sent.
         body |= params.model_dump(include={"temperature", "top_p", "max_tokens"})
         body |= {"model": self._model, "stream": True, "stream_options": {"include_usage": True}}
@@ -161,6 +164,21 @@ class ServerPeer(Peer):
             yield
         except (httpx2.HTTPError, httpx2.InvalidURL, UnicodeError) as error:
             raise InputError(f"--peer {self.name}: {first_line(error)}") from None
+
+
+def _as_servers_spell(form: StructuredOutputs) -> dict[str, Any]:
+    """OpenAI's key where it can say all of this, since more servers know it, and else vLLM's."""
+    keys = form.model_dump(exclude_defaults=True)
+    if keys.keys() == {"json_object"}:
+        return {"response_format": {"type": "json_object"}}
+    if keys.keys() == {"json_schema"}:
+        schema = {"name": "answer", "schema": form.json_schema}
+        return {"response_format": {"type": "json_schema", "json_schema": schema}}
+    if "json_schema" in keys:
+        keys["json"] = keys.pop("json_schema")
+    if "structural_tag" in keys:
+        keys["structural_tag"] = json.dumps(form.structural_tag)
+    return {"structured_outputs": keys}
 
 
 def _make_client(url: str) -> httpx2.Client:
@@ -278,13 +296,14 @@ class TransformersPeer(Peer):
 def _generation_options(params: SamplingParams, stop_ids: list[int]) -> dict[str, Any]:
     """Our sampling settings, as transformers' `generate` takes them."""
     changed = params.model_dump(exclude_defaults=True)
-    for key in ("presence_penalty", "frequency_penalty", "stop"):
+    for key in ("presence_penalty", "frequency_penalty", "stop", "logit_bias", "structured_outputs", "prompt_logprobs"):
         if key in changed:
             raise InputError(f"--peer transformers has no sampling.{key}")
     options: dict[str, Any] = {
         "do_sample": params.temperature > 0,
         "repetition_penalty": params.repetition_penalty,
         "max_new_tokens": params.max_tokens,
+        "min_new_tokens": min(params.min_tokens, params.max_tokens) or None,
         "eos_token_id": stop_ids or None,
         "pad_token_id": 0,
     }

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from forest_jax.cli import settings
 from forest_jax.cli.outputs import check_writable, is_standard_output, write_text
-from forest_jax.cli.prompts import Entry, read_prompts
+from forest_jax.cli.prompts import Entry, asks_for, read_prompts
 from forest_jax.cli.results import ResultsFile
 from forest_jax.cli.terminal import ProgressDisplay, console, say, write_output
 from forest_jax.config.sections import Config
@@ -55,7 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
     """Decode the prompts. A failed request gets a warning, and the run fails only if every request does."""
     config = settings.read_config(arguments)
     entries = _entries(arguments)
-    _check(arguments, config)
+    _check(arguments, config, entries)
     is_example = not entries
     if is_example:
         entries = [Entry(0, _EXAMPLE, None)]
@@ -96,7 +96,7 @@ def _job(due: Mapping[int, Entry], *, is_traced: bool) -> Job:
     return Job(requests, any(entry.later_turns for entry in due.values()), is_traced)
 
 
-def _check(arguments: argparse.Namespace, config: Config) -> None:
+def _check(arguments: argparse.Namespace, config: Config, entries: list[Entry]) -> None:
     outputs = {
         "--output": arguments.output,
         "--report": arguments.report,
@@ -108,6 +108,8 @@ def _check(arguments: argparse.Namespace, config: Config) -> None:
         raise InputError("target.model: is required")
     if arguments.resume and not arguments.output:
         raise InputError("--resume needs the --output of the run that it continues")
+    if not arguments.output and asks_for("prompt_logprobs", entries, config.sampling):
+        raise InputError("prompt_logprobs are written only to --output; give a file, or /dev/stdout")
 
 
 def _shows_text(arguments: argparse.Namespace, entries: int) -> bool:

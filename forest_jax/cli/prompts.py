@@ -5,13 +5,13 @@ import functools
 import json
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from forest_jax.cli.records import Cell, Keys, LineError, load_json, plain_key, read_records, unique_keys
 from forest_jax.config.schema import parse
-from forest_jax.config.sections import SamplingParams
+from forest_jax.config.sections import SAMPLING_KEYS, SamplingParams
 from forest_jax.engine.input_processor import Prompt
 from forest_jax.errors import InputError, nearest
 from forest_jax.text_files import name_of, read_text
@@ -28,7 +28,13 @@ _FORMS = {
 }
 _IDS = ("id", "question_id")
 _CARRIED = ("category", "reference", "metadata")
-_KEYS = {*_IDS, *_FORMS, *_CARRIED, *SamplingParams.model_fields}
+_KEYS = {*_IDS, *_FORMS, *_CARRIED, *SAMPLING_KEYS}
+_TEXT_COLUMNS = ("prompt", "cache_salt", "guided_regex", "guided_grammar", "guided_whitespace_pattern")
+_JSON_COLUMNS = (
+    *("messages", "prompt_token_ids", "turns"),
+    *("stop_token_ids", "logit_bias", "structured_outputs", "response_format", "guided_json", "guided_choice"),
+)
+_LENGTHS = ("n_tokens", "num_tokens")  # data sets have these, and do not mean `min_tokens`
 _MISSPELT = 0.8  # an unknown key that is this like one of ours was meant to be it
 
 
@@ -72,6 +78,12 @@ def read_first_turns(path: Path) -> list[Entry]:
     return entries
 
 
+def asks_for(key: str, entries: Sequence[Entry], defaults: SamplingParams) -> bool:
+    """Whether a sampling key is other than None for some entry. Without entries, the config's `defaults` decide."""
+    sources = [entry.params if entry.params and key in entry.params.model_fields_set else defaults for entry in entries]
+    return any(getattr(params, key) is not None for params in sources or [defaults])
+
+
 def _entry_at(line: int, record: Any) -> tuple[Entry, list[str]]:
     """A record's entry, and its keys that mean nothing to us."""
     try:
@@ -91,8 +103,8 @@ def _entry_at(line: int, record: Any) -> tuple[Entry, list[str]]:
 @functools.lru_cache
 def _refuse_misspelt(key: str, *, has_prompt: bool) -> None:
     """Refuse an unknown key that was meant as the prompt or a setting. Ignoring it would change the answers."""
-    wanted = [*SamplingParams.model_fields, *(() if has_prompt else _FORMS)]
-    if difflib.get_close_matches(key, wanted, cutoff=_MISSPELT):
+    wanted = [*SAMPLING_KEYS, *(() if has_prompt else _FORMS)]
+    if key not in _LENGTHS and difflib.get_close_matches(key, wanted, cutoff=_MISSPELT):
         raise InputError(f"unknown key {key!r}; {nearest(key, wanted)}")
 
 
@@ -104,7 +116,7 @@ def _fields(record: dict[str, Any]) -> dict[str, Any]:
             continue
         if not isinstance(value, Cell):
             fields[key] = value
-        elif value.text.strip() or key in ("prompt", "stop"):
+        elif value.text.strip() or key in (*_TEXT_COLUMNS, "stop"):
             fields[key] = _cell_value(key, value)
     return fields
 
@@ -129,7 +141,7 @@ def _entry(fields: dict[str, Any]) -> Entry:
     except ValueError:
         raise InputError("a number is too large to be written as JSON") from None
 
-    sampling = {key: value for key, value in fields.items() if key in SamplingParams.model_fields}
+    sampling = {key: value for key, value in fields.items() if key in SAMPLING_KEYS}
     return Entry(identifier, prompt, parse(SamplingParams, sampling), later_turns, carried)
 
 
@@ -161,11 +173,11 @@ def _cell_value(column: str, cell: Cell) -> Any:
     if column in _IDS:
         is_integer = re.fullmatch(r"0|[1-9][0-9]{0,17}", cell.text)
         return int(cell.text) if is_integer else cell.text
-    if column in ("prompt", *_CARRIED):
+    if column in (*_TEXT_COLUMNS, *_CARRIED):
         return cell.text
     if column == "stop":
         return _stop_strings(cell.text)
-    if column in (*_FORMS, "stop_token_ids"):
+    if column in _JSON_COLUMNS:
         try:
             return load_json(cell.text)
         except ValueError as error:

@@ -5,6 +5,7 @@ import io
 import json
 import logging
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,6 +25,8 @@ _LONGEST_HEADER = 4096
 _SEPARATORS = "\t;|,"  # in order of preference, since a column's name is likeliest to hold a comma
 _NO_SEPARATOR = "\x1f"  # for a table of one column, whose cells may hold any of the others
 _QUOTED = re.compile(r' *"((?:[^"]|"")*)" *')
+_QUOTED_SPACES = re.compile(r'"(\s++)(?=")')
+_MOST_REREADS = 16  # of a table, in search of quotes that never end
 
 
 class LineError(InputError):
@@ -234,8 +237,8 @@ def _table_records(text: str, columns: Collection[str]) -> Iterator[Record]:
 
     line, titles = next(rows)
     names = [plain_key(title) for title in titles]
-    for name in names:
-        if name and names.count(name) > 1:
+    for name, count in Counter(names).items():
+        if name and count > 1:
             raise LineError(line, f"the column {name!r} appears twice")
     for line, row in rows:
         cells = _name_cells(names, row, separator, line)
@@ -250,17 +253,20 @@ def _numbered_rows(text: str, start: int, separator: str, *, is_spaced: bool) ->
     stream.seek(start)
     reader = csv.reader(stream, delimiter=separator, skipinitialspace=is_spaced, strict=True)
     line = text.count("\n", 0, start) + 1
+    reread = 0
     while start < len(text):
         try:
             row = next(reader)
         except csv.Error as error:
+            reread += stream.tell() - start
             stream.seek(start)
             row = _split_plainly(stream.readline().removesuffix("\n"), separator)
-            if separator != "\t" and any(cell.count('"') % 2 for cell in row):
+            is_open = separator != "\t" and any(cell.count('"') % 2 for cell in row)
+            if is_open or reread > _MOST_REREADS * len(text):
                 raise LineError(line, f"a quoted cell does not end as CSV requires ({error})") from None
             row = [_unquoted(cell.lstrip(" ") if is_spaced else cell) for cell in row]
         written = text[start : stream.tell()]
-        padding = {cell for cell in set(row) if cell.isspace() and f'"{cell}"' not in written}
+        padding = set(filter(str.isspace, row)).difference(_QUOTED_SPACES.findall(written))
         yield line, ["" if cell in padding else cell for cell in row]
         line += written.count("\n")
         start = stream.tell()

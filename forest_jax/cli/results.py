@@ -14,15 +14,18 @@ from forest_jax.cli.outputs import is_stream, write_text
 from forest_jax.cli.prompts import Entry
 from forest_jax.cli.terminal import say
 from forest_jax.config.drafter import DrafterOptions
+from forest_jax.config.lasting import lasting_dump
 from forest_jax.config.sections import Config
 from forest_jax.engine.request import Result
 from forest_jax.errors import InputError
-from forest_jax.models.loading.identity import identify
+from forest_jax.models.loading.identity import identify, identify_tensors, identify_tokenizer
 from forest_jax.models.model import inspect_model
 from forest_jax.text_files import read_text
 
-_VERSION = 2
-_VERSIONS = (1, _VERSION)
+_VERSION = 3
+_VERSIONS = (1, 2, _VERSION)
+# Of a result. Its other fields tell how this run went, and not what it gave.
+_FIELDS = ("text", "token_ids", "finish_reason", "rounds", "prompt_tokens", "logprobs", "prompt_logprobs", "error")
 _OPENING = b'{"id": '  # of every line
 
 
@@ -127,29 +130,34 @@ class ResultsFile:
 
 
 def _fields(result: Result) -> dict[str, Any]:
-    return {key: value for key, value in asdict(result).items() if value is not None and key != "cached_tokens"}
+    return {key: value for key, value in asdict(result).items() if value is not None and key in _FIELDS}
 
 
 def _request_key(index: int, entry: Entry, shared: list[Any]) -> str:
     """The hash that names a request. It leaves defaults out, so a setting that a later version adds changes none."""
-    own = entry.params.model_dump(mode="json", exclude_unset=True) if entry.params else {}
+    own = {}
+    if entry.params:  # a key that is set to its default overrides the config, though a dump may leave it out
+        own = dict.fromkeys(entry.params.model_fields_set) | lasting_dump(entry.params, exclude_unset=True)
     request = [index, entry.id, entry.prompt, entry.later_turns, own, *shared]
     return hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _shared_settings(config: Config, version: int) -> list[Any]:
-    """What all answers follow from. Version 1 knew a target only by its last name."""
+    """What all answers follow from. Version 1 knew a target only by its last name, and 2 not its tokenizer."""
     assert config.target is not None
     model, revision, dtype = config.target.model, config.target.revision, config.target.dtype
-    sampling, chat = (each.model_dump(mode="json", exclude_defaults=True) for each in (config.sampling, config.chat))
+    sampling = lasting_dump(config.sampling, exclude_defaults=True)
+    chat = config.chat.model_dump(mode="json", exclude_defaults=True)
     target: list[Any] = [dtype]
     if version == 1:
         target = [Path(model).name, dtype, *([] if revision is None else [revision])]
     else:
         info = inspect_model(model, revision)
         assert info.files is not None
-        info.open_weights()  # which names what is wrong with them
+        checkpoint = info.open_weights()  # which names what is wrong with them
         target.append(identify(info.files))
+        if version > 2:
+            target += [identify_tensors(checkpoint), identify_tokenizer(info)]
         if config.chat.template_file:
             chat["template_file"] = read_text(Path(config.chat.template_file).expanduser())
     if config.target.quantization or config.engine.kv_dtype != "auto":

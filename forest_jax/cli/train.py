@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from forest_jax.cli import settings
 from forest_jax.cli.conversations import read_conversations
-from forest_jax.cli.prompts import read_first_turns
+from forest_jax.cli.prompts import asks_for, read_first_turns
 from forest_jax.cli.terminal import ProgressDisplay, say
 from forest_jax.drafters.registry import kind_for_family
 from forest_jax.errors import InputError
@@ -41,6 +41,10 @@ def run(arguments: argparse.Namespace) -> int:
     for flag in ("texts", "conversations"):
         if family in fitters and getattr(arguments, flag):
             raise InputError(f"--{flag} has nothing that training.family={family} reads")
+    # A fit compares the drafter's own trees, which no grammar has cut, and writes one table for all requests.
+    for key in ("prompt_logprobs", *(("structured_outputs", "cache_salt") if family in fitters else ())):
+        if asks_for(key, entries, config.sampling) or (config.training.invent and asks_for(key, [], config.sampling)):
+            raise InputError(f"training.family={family} has no use for {key}; take it out of the prompts and config")
     conversations = [conversation for path in arguments.conversations for conversation in read_conversations(path)]
     if not entries and not conversations and not config.training.invent:
         raise InputError("give --prompts or --conversations, or set training.invent")

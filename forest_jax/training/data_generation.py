@@ -45,7 +45,7 @@ def invent_prompts(
     openings = [tokenizer.encode(opening, add_special_tokens=False) for opening in settings.openings]
     prompts = [header + openings[index % len(openings)] for index in range(count)]
     # Every key is given, since the config's own are for the answers.
-    sampling = SamplingParams().model_dump() | {"temperature": 1, "max_tokens": _INVENTED_TOKENS}
+    sampling = dict(SamplingParams()) | {"temperature": 1, "max_tokens": _INVENTED_TOKENS}
     params = [SamplingParams.model_validate(sampling | {"seed": _seed(seed, index)}) for index in range(count)]
 
     turns = []

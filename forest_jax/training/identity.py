@@ -13,11 +13,12 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from forest_jax.config.drafter import DRAFTER_PATHS
+from forest_jax.config.lasting import lasting_dump
 from forest_jax.config.schema import Section
 from forest_jax.config.sections import ChatConfig, Config, SamplingParams, TrainingConfig
 from forest_jax.engine.input_processor import Prompt
 from forest_jax.models.loading.hub import locate
-from forest_jax.models.loading.identity import identify
+from forest_jax.models.loading.identity import identify, identify_tensors, identify_tokenizer
 from forest_jax.models.model import ModelInfo
 from forest_jax.text_files import read_text
 from forest_jax.training.texts import Text
@@ -43,7 +44,8 @@ def text_settings(
     """Everything that the target's answers and hidden states follow from."""
     assert config.target is not None
     assert target.files is not None
-    fingerprint = target.open_weights().fingerprint()
+    checkpoint = target.open_weights()
+    fingerprint = checkpoint.fingerprint()
     revision = config.target.revision
     # A prompt that sets a key to its default overrides the config, which the digest of the prompts does not show.
     own_keys = [sorted(own.model_fields_set) if own else [] for own in params]
@@ -51,10 +53,12 @@ def text_settings(
     if config.chat.template_file:
         chat["template_file"] = _crc(read_text(Path(config.chat.template_file).expanduser()))
     return {
-        "sampling": config.sampling.model_dump(mode="json"),
+        "sampling": lasting_dump(config.sampling),
         "chat": chat,
         "target": fingerprint if revision is None else [fingerprint, revision],
         "target's files": identify(target.files),
+        "target's tensors": identify_tensors(checkpoint),
+        "target's tokenizer": identify_tokenizer(target),
         "dtype": config.target.dtype,
         "quantization": config.target.quantization,
         "kv_dtype": config.engine.kv_dtype,
@@ -103,8 +107,10 @@ def _as_released(params: SamplingParams | None) -> str:
     """Settings as release 0.1 printed them. A newer key is there only where it is in use."""
     if params is None:
         return "None"
-    newer = sorted(params.model_dump(exclude_defaults=True).keys() - set(_RELEASED_SAMPLING))
-    return f"SamplingParams({', '.join(f'{key}={getattr(params, key)!r}' for key in (*_RELEASED_SAMPLING, *newer))})"
+    values = {key: getattr(params, key) for key in _RELEASED_SAMPLING}
+    in_use = lasting_dump(params, exclude_defaults=True)
+    values |= {key: in_use[key] for key in sorted(in_use.keys() - values.keys())}
+    return f"SamplingParams({', '.join(f'{key}={value!r}' for key, value in values.items())})"
 
 
 def _defaults(section: type[Section]) -> dict[str, Any]:

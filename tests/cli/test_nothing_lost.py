@@ -1,18 +1,26 @@
 """Interrupted runs, damaged caches, and a lack of memory."""
 
 import errno
+import functools
 import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import pytest
 
+from forest_jax import InputError, SamplingParams
 from forest_jax.cli.main import main
+from forest_jax.cli.prompts import Entry
 from forest_jax.cli.results import ResultsFile
+from forest_jax.config.files import load_config
 from forest_jax.engine.executor.executor import Executor
 from forest_jax.engine.input_processor import InputProcessor
+from forest_jax.engine.request import Result
+from forest_jax.models.loading.hub import ModelFiles
+from forest_jax.models.loading.identity import identify
 from tests.cli.test_decode import read_lines
 from tests.tiny import byte_tokenizer, write_checkpoint
 
@@ -102,6 +110,66 @@ def test_resuming_follows_the_weights_and_not_their_name(command, tmp_path, caps
     for other in ("target.model=b/final", "target.quantization=int8", "engine.kv_dtype=int8"):
         assert main([*resume, "target.model=a/final", other]) == 2
         assert "not a result of these prompts" in capsys.readouterr().err
+
+
+def finish_without_decoding(folder, *overrides, entry=Entry(0, "Hi", None)):  # noqa: B008
+    """How many results `--resume` keeps of `out.jsonl`, which then holds one."""
+    file = ResultsFile(folder / "out.jsonl", [entry], load_config({"target": {"model": f"{folder}/model"}}, overrides))
+    file.resume()
+    kept = len(file.lines)
+    if not kept:
+        file.add(0, [Result("a", [1], "length", 1, 1)])
+    return kept
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("chat_template.jinja", "{{ messages[0].content }}"),
+        ("tokenizer_config.json", '{"chat_template": "{{ messages[0].content }}"}'),
+        ("tokenizer.json", byte_tokenizer(reverse=True).to_str()),
+        ("generation_config.json", '{"eos_token_id": 5}'),
+    ],
+    ids=lambda value: value[:22],
+)
+@pytest.mark.exhaustive("tokenizer*")
+def test_resuming_follows_the_tokenizer_and_the_template(tmp_path, name, text):
+    write_checkpoint(tmp_path / "model")
+    assert finish_without_decoding(tmp_path) == 0
+    (tmp_path / "model/merges.txt").write_text("")  # a clone has files that a download leaves out
+    assert finish_without_decoding(tmp_path) == 1
+    (tmp_path / "model" / name).write_text(text)
+    with pytest.raises(InputError, match="not a result of these prompts"):
+        finish_without_decoding(tmp_path)
+
+
+def test_resuming_notices_one_small_tensor_of_a_large_file(tmp_path):
+    def tune_a_norm(tensors):
+        tensors["model.layers.1.input_layernorm.weight"] += 0.1
+
+    files = ModelFiles(Path(write_checkpoint(tmp_path / "model", vocab=60_000, tokenizer=False)))
+    finish_without_decoding(tmp_path)
+    evenly_sampled = identify(files)
+    write_checkpoint(tmp_path / "model", vocab=60_000, tokenizer=False, edit=tune_a_norm)
+    assert identify(files) == evenly_sampled
+    with pytest.raises(InputError, match="not a result of these prompts"):
+        finish_without_decoding(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ({}, {"min_tokens": 0}),
+        ({"logit_bias": {1: 2}}, {"logit_bias": {1: 3}}),
+        ({"guided_json": {"properties": {"a": {}, "b": {}}}}, {"guided_json": {"properties": {"b": {}, "a": {}}}}),
+    ],
+)
+def test_resuming_follows_the_newer_settings(tmp_path, first, second):
+    write_checkpoint(tmp_path / "model", tokenizer=False)
+    run = functools.partial(finish_without_decoding, tmp_path, "sampling.min_tokens=3")
+    assert [run(entry=Entry(0, [1], SamplingParams(**first))) for _ in range(2)] == [0, 1]
+    with pytest.raises(InputError, match="not a result of these prompts"):
+        run(entry=Entry(0, [1], SamplingParams(**second)))
 
 
 def test_a_file_of_the_first_release_still_resumes(tmp_path, monkeypatch, capsys):

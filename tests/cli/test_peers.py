@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from forest_jax import InputError
+from forest_jax import InputError, SamplingParams
 from forest_jax.benchmark.peers import ServerPeer
 from forest_jax.config.files import load_config
 
@@ -76,3 +76,24 @@ def test_a_wrong_answer_is_named(server, status, text, cause):
 def test_a_wrong_url_is_named():
     with pytest.raises(InputError, match=r"--peer http://127\.0\.0\.1:port/v1: .*port"):
         ServerPeer("http://127.0.0.1:port/v1", load_config({}))
+
+
+SCHEMA = {"type": "object", "properties": {"b": {}, "a": {}}}
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"response_format": {"type": "json_schema", "json_schema": {"name": "answer", "schema": SCHEMA}}},
+        {"structured_outputs": {"disable_any_whitespace": True, "json": SCHEMA}},
+        {"structured_outputs": {"choice": ["a", "b"]}, "logit_bias": {"5": -1.0}, "min_tokens": 2, "cache_salt": "s"},
+        {},
+    ],
+)
+def test_a_prompts_own_settings_reach_the_server_and_override_the_configs(server, keys):
+    server.reply = (200, CHAT)
+    peer = ServerPeer(f"{server.url}/v1/#chosen", load_config({"sampling": {"guided_regex": "a+", "min_tokens": 9}}))
+    peer.run(["Hi"], [SamplingParams(**{"response_format": {"type": "text"}, "min_tokens": 0} | keys)], 1, None)
+    ((_, _, body),) = server.requests
+    usual = {"model", "messages", "stream", "stream_options", "temperature", "top_p", "max_tokens"}
+    assert {key: body[key] for key in body.keys() - usual} == keys

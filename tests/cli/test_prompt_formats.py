@@ -4,6 +4,7 @@ import csv
 import io
 import itertools
 import json
+import random
 import sys
 
 import pytest
@@ -13,7 +14,9 @@ from hypothesis import strategies as st
 from forest_jax import InputError, SamplingParams
 from forest_jax.cli.prompts import Entry, read_prompts
 from forest_jax.config.files import load_config
+from forest_jax.config.sections import SAMPLING_KEYS
 from forest_jax.text_files import STANDARD_INPUT
+from tests.cli.fuzzing import random_file
 
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
 TEXTS = ['Say "é", twice', "[INST] b; c"]
@@ -107,7 +110,7 @@ def test_spaces_in_quotes_are_a_stop_string(tmp_path):
     ("name", "text"),
     [
         ("a.csv", "prompt;Remarks\na;x\nb;y"),
-        ("a.jsonl", '{"prompt": "a", "remarks": 1}\n{"prompt": "b", "remarks": []}'),
+        ("a.jsonl", '{"prompt": "a", "remarks": 1, "n_tokens": 1}\n{"prompt": "b", "remarks": []}'),
     ],
 )
 def test_another_column_is_ignored_with_one_warning(tmp_path, caplog, name, text):
@@ -123,6 +126,62 @@ def test_whatever_a_csv_writer_writes_is_read_back(tmp_path_factory, rows):
         with path.open("w", newline="") as file:
             csv.writer(file, delimiter=separator).writerows([["prompt", "category"], *rows])
         assert [[entry.prompt, entry.carried["category"]] for entry in read_prompts(path)] == rows
+
+
+SCHEMA = {"type": "object", "properties": {"b": {"enum": ['x, "y"; z']}, "A Key": {"type": "null"}}}
+# A record's keys, and the form that they ask for.
+FORMS = [
+    ({"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}}, {"json_schema": SCHEMA}),
+    ({"response_format": {"type": "json_object"}}, {"json_object": True}),
+    ({"structured_outputs": {"json": SCHEMA}}, {"json_schema": SCHEMA}),
+    ({"guided_json": SCHEMA, "guided_whitespace_pattern": "  "}, {"json_schema": SCHEMA, "whitespace_pattern": "  "}),
+    ({"guided_regex": '[0-9]{1,3} "a" '}, {"regex": '[0-9]{1,3} "a" '}),
+    ({"guided_regex": "[1]"}, {"regex": "[1]"}),
+    ({"guided_choice": ["yes", "no, never"]}, {"choice": ["yes", "no, never"]}),
+    ({"guided_grammar": 'start: a "|"\na: "b"'}, {"grammar": 'start: a "|"\na: "b"'}),
+]
+OTHER_KEYS = {
+    **{"temperature": 0.5, "top_k": 3, "top_p": 0.9, "min_p": 0.1, "seed": 7, "max_tokens": 0, "ignore_eos": True},
+    **{"repetition_penalty": 1.5, "presence_penalty": -1, "frequency_penalty": 1, "stop": ["a"], "stop_token_ids": [2]},
+    **{"logprobs": 0, "prompt_logprobs": 0, "logit_bias": {5: -100, 7: 0.5}, "min_tokens": 3, "cache_salt": "1.000"},
+}
+RECORDS = [{"prompt": "a"} | keys for keys in (OTHER_KEYS, *(keys for keys, _ in FORMS))]
+
+
+def written(records, suffix):
+    """The text of a file of records. `suffix` may also be a table's separator."""
+    if suffix in (".json", ".jsonl"):
+        return json.dumps(records, indent=1) if suffix == ".json" else "\n".join(map(json.dumps, records))
+    table = io.StringIO()
+    columns = list(dict.fromkeys(key for record in records for key in record))
+    writer = csv.DictWriter(table, columns, delimiter=suffix, quoting=csv.QUOTE_ALL, lineterminator="\n")
+    writer.writeheader()
+    for record in records:
+        writer.writerow({key: value if isinstance(value, str) else json.dumps(value) for key, value in record.items()})
+    return table.getvalue()
+
+
+@pytest.mark.parametrize("suffix", [".json", ".jsonl", ",", ";", "\t"])
+def test_every_sampling_key_in_every_spelling_and_format(tmp_path, caplog, suffix):
+    assert {key for record in RECORDS for key in record} == {"prompt", *SAMPLING_KEYS}
+    (tmp_path / "a").write_text(written(RECORDS, suffix))
+    found = [entry.params for entry in read_prompts(tmp_path / "a")]
+    assert found == [SamplingParams(**OTHER_KEYS), *(SamplingParams(structured_outputs=form) for _, form in FORMS)]
+    assert list(found[1].structured_outputs.json_schema["properties"]) == ["b", "A Key"]
+    assert not caplog.text
+
+
+def test_a_file_at_random_is_read_or_refused(tmp_path):
+    chance = random.Random(0)
+    refused = 0
+    for _ in range(2000):
+        suffix, content = random_file(chance)
+        (tmp_path / f"a{suffix}").write_bytes(content)
+        try:
+            read_prompts(tmp_path / f"a{suffix}")
+        except InputError:
+            refused += 1
+    assert 200 < refused < 1800
 
 
 def test_conversations(tmp_path):
@@ -151,9 +210,13 @@ def test_conversations(tmp_path):
         ("a.csv", 'id,prompt\n1,"open\n2,b\n', ", line 2: a quoted cell does not end"),
         ("a.csv", "prompt,Prompt\na,b", ", line 1: the column 'prompt' appears twice"),
         ("a.csv", "prompt;max_tokens\na;2.000", ", line 2: max_tokens: 2.000 could be 2 or 2000"),
+        ("a.csv", "prompt;logit_bias\na;{5: 1}", ", line 2: logit_bias must be written as JSON"),
+        ("a.csv", "prompt,guided_regexp\na,b", ", line 2: .*did you mean 'guided_regex'"),
+        ("a.jsonl", '{"prompt": "a", "guided_regex": "a", "guided_choice": ["a"]}', ", line 1: .*exactly one of"),
         ("a.csv", "prompt,temprature\na,1", ", line 2: .*did you mean 'temperature'"),
         ("a.txt", '{"prompt": "a"}\n{"prompt": "a", "prompt": "b"}', ", line 2: the key 'prompt' appears twice"),
         ("a.tsv", 'prompt\ttop_k\n"a" b\t1\n"c\nd"\t2\ne\t-1', ", line 5: top_k"),
+        ("a.tsv", "prompt\tid\n" + 'x"\t"a\n' * 5000, r", line \d+: a quoted cell does not end"),
         ("a.txt", "hello\nb\0", ", line 2: not text"),
     ],
     ids=lambda value: value[:24],

@@ -113,3 +113,26 @@ def test_a_template_counts_by_its_contents(train, tmp_path):
     assert train("out", f"chat.template_file={tmp_path}/second") == CLAIMED
     (tmp_path / "second").write_text(f"Hello {TEMPLATE}")
     assert train("out", f"chat.template_file={tmp_path}/second") == 2
+
+
+def test_the_targets_own_template_counts(train, tiny, tmp_path, capsys):
+    moved = shutil.copytree(tiny, tmp_path / "moved")
+    assert train("out", f"target.model={moved}") == CLAIMED
+    (tmp_path / "out/answers.jsonl").write_text("{}\n")
+    (moved / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    assert train("out", f"target.model={moved}") == 2
+    assert "target's tokenizer" in capsys.readouterr().err
+
+
+def test_a_schema_counts_with_the_order_of_its_keys(train, tmp_path):
+    first, second = (f"sampling.guided_json={{properties: {{{a}: {{}}, {b}: {{}}}}}}" for a, b in ("ab", "ba"))
+    assert train("out", first) == CLAIMED
+    (tmp_path / "out/answers.jsonl").write_text("{}\n")
+    assert [train("out", first), train("out", second), train("out")] == [CLAIMED, 2, 2]
+
+
+@pytest.mark.parametrize(("family", "key"), [("dflash2", "prompt_logprobs"), ("graft", "cache_salt")])
+def test_a_setting_that_training_cannot_honour_is_refused(train, tmp_path, capsys, family, key):
+    (tmp_path / "in.jsonl").write_text(json.dumps({"prompt": "a", key: "1"}))
+    assert train("out", "training={}", family=family) == 2
+    assert f"has no use for {key}" in capsys.readouterr().err
