@@ -142,11 +142,11 @@ def run_round(core, requests, bucket):
         request.publish()
 
 
-def batch_of(params, text=(0,), prompt_length=1, seeds=None, context=16):
+def batch_of(params, text=(0,), prompt_length=1, seeds=None, context=16, stop_ids=()):
     """Requests with one text and these settings."""
     count = len(params)
     seeds = seeds or [(seed, 7) for seed in range(count)]
-    sampling = jax.tree.map(lambda *values: np.stack(values), *map(Sampling.of, params, seeds))
+    sampling = jax.tree.map(lambda *values: np.stack(values), *map(Sampling.of, params, seeds, [stop_ids] * count))
     texts, zeros = np.zeros((count, context), np.int32), np.zeros(count, np.int32)
     texts[:, : len(text)] = text
     return jax.device_put(Batch(zeros, texts, zeros + len(text), zeros + prompt_length, *[zeros] * 4, sampling))

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from forest_jax.forest.batch import Batch
+from forest_jax.forest.sampling.biasing import Shortlist, best_under_bias
 from forest_jax.forest.tensor_parallel import WHOLE, TensorParallel
 from forest_jax.models.decoder import Decoder
 from forest_jax.models.layers.builder import Builder
@@ -37,6 +39,7 @@ class Vocabulary(nnx.Module):
     def __init__(self, builder: Builder, size: int, own: Tables, embedding: str = "embed_tokens") -> None:
         self.size = size
         body = builder.architecture
+        self.target_size = body.vocab_size
 
         def table(name: str, tokens: int) -> Linear:
             return by_token(builder, f"{name}.weight", tokens, body.hidden_size, split=True)
@@ -65,15 +68,28 @@ class Vocabulary(nnx.Module):
         column = tensor_parallel.columns(logits)
         return jnp.where((column < self.size) & (self.token_of(column) < tokens), logits, MASKED)
 
+    def best(
+        self,
+        logits: Float[Array, "rows columns"],
+        count: int,
+        batch: Batch | None,
+        request: Int[Array, "rows"],
+        tensor_parallel: TensorParallel,
+    ) -> Shortlist:
+        """Each row's likeliest columns, under its request's `logit_bias` if there is a batch."""
+        return best_under_bias(logits, count, batch, request, self.token_of, self.target_size, tensor_parallel)
+
     def listed(
         self,
         logits: Float[Array, "rows columns"],
+        batch: Batch,
+        request: Int[Array, "rows"],
         tensor_parallel: TensorParallel,
         columns: Int[Array, "rows columns"] | None = None,
     ) -> tuple[Float[Array, "rows tokens"], Int[Array, "rows tokens"] | None, TensorParallel]:
         """The logits, shortlist and devices for `pick_edges`. With `columns`, the logits are a shortlist's."""
         if columns is None and self.offsets is not None:
-            logits, columns = tensor_parallel.top_k(logits, min(_SHORTLIST, self.size))
+            logits, columns, _ = self.best(logits, min(_SHORTLIST, self.size), batch, request, tensor_parallel)
         if columns is None:
             return logits, None, tensor_parallel
         return logits, self.token_of(columns), WHOLE

@@ -26,9 +26,14 @@ class Learning:
         self._round_started = time.perf_counter()
 
     def after_round(self, finished: list[Request]) -> None:
-        """Show the learner the requests that have finished, which must still hold their slots."""
+        """Show the learner the requests that have finished, which must still hold their slots.
+
+        It never sees one with a salt, since its weights serve everyone.
+        """
         self._seconds += time.perf_counter() - self._round_started
         for request in finished:
+            if request.params.cache_salt is not None:
+                continue
             assert request.slot is not None
             seen = Finished(request.tokens, request.prompt_length, self._seconds / len(finished))
             self._learner.note(seen, self._executor.drafter_state(request.replica), request.slot)

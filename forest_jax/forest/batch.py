@@ -1,6 +1,8 @@
 """What the stages of a round know about its requests."""
 
-from dataclasses import dataclass, field
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -8,14 +10,56 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from forest_jax.config.sections import SamplingParams
+from forest_jax.config.schema import INT32_MAX
+from forest_jax.config.sections import MAX_BIASES, SamplingParams
 from forest_jax.forest.subtypes import HasPrivateSubtype, private_subtype
+
+MAX_BANNED_STOPS = 64  # stop tokens of a request with `min_tokens`
+
+
+class TokenLists(NamedTuple):
+    """The tokens that a request's settings name. Both lists are padded with -1.
+
+    Attributes:
+        biased: the tokens of its `logit_bias`.
+        bias: what is added to the logit of each.
+        stop_ids: the tokens that its `min_tokens` bans.
+    """
+
+    biased: Int[Array, "requests biases"]
+    bias: Float[Array, "requests biases"]
+    stop_ids: Int[Array, "requests stops"]
+
+    @classmethod
+    def of(cls, params: SamplingParams, stop_ids: Iterable[int]) -> "TokenLists":
+        """One request's, on the host."""
+        # A request that is refused for its ids gets here too.
+        biased = [min(token, INT32_MAX) for token in params.logit_bias]
+        banned = sorted(stop_ids) if params.min_tokens else []
+        return cls._make(
+            [
+                np.array(biased + [-1] * (MAX_BIASES - len(biased)), np.int32),
+                np.array([*params.logit_bias.values()] + [0] * (MAX_BIASES - len(biased)), np.float32),
+                np.array(banned + [-1] * (MAX_BANNED_STOPS - len(banned)), np.int32),
+            ]
+        )
+
+
+def salt_digest(params: SamplingParams) -> bytes:
+    """What stands for a request's `cache_salt`: 32 bytes, or none without a salt."""
+    if params.cache_salt is None:
+        return b""
+    return hashlib.blake2s(params.cache_salt.encode(errors="surrogatepass")).digest()
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Sampling:
-    """Each request's settings, as arrays so that no value causes a compile."""
+    """Each request's settings, as arrays so that no value causes a compile.
+
+    The last four are None in a round that is compiled for requests which use none of them. `salt` is 64 bits of the
+    hash of a `cache_salt`, and zeros for a request without one.
+    """
 
     seed: UInt32[Array, "requests 2"]
     temperature: Float[Array, "requests"]
@@ -26,10 +70,15 @@ class Sampling:
     presence_penalty: Float[Array, "requests"]
     frequency_penalty: Float[Array, "requests"]
     wants_logprobs: Bool[Array, "requests"]
+    is_biased: Bool[Array, "requests"] | None = None
+    min_tokens: Int[Array, "requests"] | None = None
+    salt: Int[Array, "requests 2"] | None = None
+    lists: TokenLists | None = None
 
     @classmethod
-    def of(cls, params: SamplingParams, seed: tuple[int, int]) -> "Sampling":
+    def of(cls, params: SamplingParams, seed: tuple[int, int], stop_ids: Iterable[int] = ()) -> "Sampling":
         """One request's settings on the host, without the axis of requests."""
+        can_stop = params.stop or params.stop_token_ids or not params.ignore_eos
         settings: dict[str, Any] = {
             "seed": np.array(seed, np.uint32),
             "temperature": np.float32(params.temperature),
@@ -40,8 +89,16 @@ class Sampling:
             "presence_penalty": np.float32(params.presence_penalty),
             "frequency_penalty": np.float32(params.frequency_penalty),
             "wants_logprobs": np.bool_(params.logprobs is not None),
+            "is_biased": np.bool_(bool(params.logit_bias)),
+            "min_tokens": np.int32(params.min_tokens if can_stop else 0),
+            "salt": np.frombuffer(salt_digest(params) or bytes(8), np.int32, count=2),
+            "lists": TokenLists.of(params, stop_ids),
         }
         return cls(**settings)
+
+    def without_optional(self) -> "Sampling":
+        """The settings as a greedy round has them."""
+        return replace(self, is_biased=None, min_tokens=None, salt=None, lists=None)
 
 
 class DraftThresholds(NamedTuple):
@@ -60,7 +117,8 @@ class Mode(NamedTuple):
     """What is known of a round when its program is traced.
 
     Attributes:
-        greedy: whether every request takes its best logit and wants no log probabilities, so nothing else is compiled.
+        greedy: whether every request takes its best logit, wants no log probabilities and has no salt, so nothing else
+            is compiled.
         platform: `cpu`, `gpu` or `tpu`. Where it is not known, the forms that suit any device are used.
     """
 

@@ -73,10 +73,12 @@ class Settings(NamedTuple):
         return np.concatenate([leaf.ravel().view(np.int32) for leaf in leaves])
 
     @classmethod
-    def from_words(cls, words: Int[Array, "requests words"]) -> "Settings":
-        """The inverse of `to_words`, for several requests."""
-        blank, structure = jax.tree.flatten(BLANK_SETTINGS)
-        parts = jnp.split(words, np.cumsum([leaf.size for leaf in blank])[:-1], axis=1)
+    def from_words(cls, of_slots: Int[Array, "slots words"], slot: Int[Array, "requests"], *, lean: bool) -> "Settings":
+        """The inverse of `to_words`, for some slots. If `lean`, it skips the optional settings, which come last."""
+        blank, structure = jax.tree.flatten(_LEAN_SETTINGS if lean else BLANK_SETTINGS)
+        *cuts, size = np.cumsum([leaf.size for leaf in blank]).tolist()
+        words = of_slots[slot, :size]
+        parts = jnp.split(words, cuts, axis=1)
         leaves = [
             (part != 0 if leaf.dtype == bool else part.view(leaf.dtype)).reshape(len(words), *leaf.shape)
             for leaf, part in zip(blank, parts, strict=True)
@@ -85,6 +87,7 @@ class Settings(NamedTuple):
 
 
 BLANK_SETTINGS = Settings.of(0, 0, (), Sampling.of(SamplingParams(), seed=(0, 0)))
+_LEAN_SETTINGS = BLANK_SETTINGS._replace(sampling=BLANK_SETTINGS.sampling.without_optional())
 
 
 @jax.tree_util.register_dataclass
@@ -126,19 +129,19 @@ class Slots:
 
         is_live = lanes.length > 0
         # Padding repeats the first request's settings, so it asks for no extra step.
-        held = jax.tree.map(lambda values: values[jnp.where(is_live, lanes.slot, lanes.slot[0])], self)
-        settings = Settings.from_words(held.settings)
+        slot = jnp.where(is_live, lanes.slot, lanes.slot[0])
+        settings = Settings.from_words(self.settings, slot, lean=mode.greedy)
         room = jnp.minimum(lanes.room, jnp.minimum(settings.limit - 1, lanes.paged) - lanes.length)
         batch = SteeredBatch(
             slot=jnp.where(is_live, lanes.slot, len(self.length)),
-            text=held.text,
+            text=self.text[slot],
             length=lanes.length,
             prompt_length=settings.prompt_length,
             cached=jnp.where(is_live, lanes.cached, 0),
             drafted=jnp.where(is_live, lanes.drafted, 0),
             room=jnp.where(is_live, room, NO_ROOM),
-            page_table=held.page_table,
-            sampling=settings.sampling,
+            page_table=self.page_table[slot],
+            sampling=_still_in_force(settings, lanes.length),
             terms=thresholds,
             mode=mode,
         )
@@ -152,12 +155,21 @@ class Slots:
         position = jnp.where(is_new, batch.length[:, None] + step, context)
         text = self.text.at[batch.slot[:, None], position].set(tokens, mode="drop")
 
-        settings = Settings.from_words(self.settings[batch.slot])
+        settings = Settings.from_words(self.settings, batch.slot, lean=True)
         is_stop = (tokens[..., None] == settings.stop_ids[:, None]).any(2) | (tokens == NO_TOKEN)
         length = batch.length + count
         ends = (is_new & is_stop).any(1) | (length >= settings.limit)
         advanced = jnp.where(count > 0, batch.slot, slots)
         return replace(self, text=text, length=self.length.at[advanced].set(jnp.where(ends, 0, length), mode="drop"))
+
+
+def _still_in_force(settings: Settings, length: Int[Array, "requests"]) -> Sampling:
+    """A request that has its `min_tokens` no longer asks for the step, and padding never does."""
+    sampling = settings.sampling
+    if sampling.min_tokens is None:
+        return sampling
+    is_short = (length > 0) & (length - settings.prompt_length < sampling.min_tokens)
+    return replace(sampling, min_tokens=jnp.where(is_short, sampling.min_tokens, 0))
 
 
 def _live_first(length: Int[Array, "requests"]) -> Int[Array, "requests"]:

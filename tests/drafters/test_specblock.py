@@ -143,6 +143,14 @@ def weights(engine):
     return jax.device_get(jax.tree.leaves(engine._engine.core.executor.models.drafter))
 
 
+@pytest.mark.exhaustive
+def test_the_learner_never_sees_a_request_with_a_salt(adapting, monkeypatch):
+    seen = []
+    monkeypatch.setattr(adaptation.Adaptation, "note", lambda _, request, *rest: seen.append(request.tokens[0]))
+    adapting.generate([[1, 2], [3, 4]], [SamplingParams(max_tokens=4, cache_salt=salt) for salt in ("a", None)])
+    assert seen == [3]
+
+
 @pytest.mark.usefixtures("_eager")
 @pytest.mark.exhaustive
 @pytest.mark.warmed_up

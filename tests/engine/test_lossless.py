@@ -10,7 +10,7 @@ import pytest
 from scipy import special, stats
 
 from forest_jax import Drafter, Engine, Pool, SamplingParams, load_model
-from forest_jax.forest.sampling import processors as sampling
+from forest_jax.forest.sampling import step as sampling
 from tests.tiny import NaiveModel, random_prompts, token_ids, tokens_per_round, write_checkpoint
 
 PROMPTS = random_prompts(7)

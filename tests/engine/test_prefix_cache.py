@@ -86,6 +86,29 @@ def test_a_hybrid_resumes_from_saved_states(tmp_path, name, data, tensor):
     assert engine.report()["compiles_after_warmup"] == 0
 
 
+def test_only_requests_with_one_salt_share_pages(make_engine):
+    salts = ["a", None, "b", "a", None, "b", "ab"]
+    params = [SamplingParams(max_tokens=10, cache_salt=salt) for salt in salts]
+    results = make_engine().generate([SYSTEM] * len(salts), params)
+    assert cached(results) == [0, 0, 0, 16, 16, 16, 0]
+    assert token_ids(results) == [results[1].token_ids] * len(salts)
+
+
+@pytest.mark.exhaustive
+def test_a_salt_keeps_saved_states_and_the_choice_of_replica_apart(tmp_path):
+    if len(jax.devices()) < 2:
+        pytest.skip("this needs the virtual devices")
+    model = load_model(write_model(tmp_path, CONFIGS["hybrid"]), mesh=jax.make_mesh((2, 1), ("data", "tensor")))
+    engine = Engine(model, {"engine": SIZES})
+
+    def hits(*salts):
+        params = [SamplingParams(max_tokens=3, cache_salt=salt) for salt in salts]
+        return cached(engine.generate([SYSTEM] * len(salts), params))
+
+    assert hits("a", "b") == [0, 0]  # on one replica each
+    assert [hits(salt) for salt in ("b", "a", None, "c")] == [[16], [16], [0], [0]]
+
+
 def test_equal_prompts_that_arrive_together_are_read_once(make_engine, plain):
     params = [SamplingParams(temperature=1, seed=seed) for seed in range(3)]
     results = make_engine().generate([SYSTEM] * 3, params)

@@ -23,7 +23,9 @@ TARGET, OFFSET = np.random.default_rng(0).standard_normal((2, VOCAB)).astype(np.
 
 def one_step(params, spoil=lambda drawn: drawn):
     """Many requests, each an anchor with drawn children. Gives each token's count, and the share that was a child."""
-    sampling = jax.tree.map(lambda value: np.repeat(value[None], DRAWS, 0), Sampling.of(params, (0, 0)))
+    sampling = jax.tree.map(
+        lambda value: np.repeat(value[None], DRAWS, 0), Sampling.of(params, (0, 0), params.stop_token_ids)
+    )
     sampling.seed[:, 0] = request = np.arange(DRAWS)
     batch = Batch(request, np.tile([5, 9], (DRAWS, 1)), request * 0 + 2, request * 0 + 1, *[request] * 4, sampling)
     row = np.arange(DRAWS * (CHILDREN + 1))
@@ -55,6 +57,14 @@ def test_one_step_follows_the_target_and_accepts_more_than_the_best_tokens_would
     counts, accepted = one_step(SamplingParams(temperature=1.5))
     assert p_value(counts, TARGET / 1.5) > 0.01
     assert 2 * special.softmax(TARGET / 1.5)[np.argsort(TARGET + OFFSET)[-CHILDREN:]].sum() < accepted < 0.99
+
+
+def test_a_bias_and_min_tokens_apply_to_both_sides():
+    rare, *_, best = np.argsort(TARGET).tolist()
+    logits = np.where(np.arange(VOCAB) == best, -np.inf, TARGET + 7 * (np.arange(VOCAB) == rare))
+    counts, accepted = one_step(SamplingParams(temperature=1, logit_bias={rare: 7}, min_tokens=2, stop_token_ids=best))
+    assert p_value(counts, logits) > 0.01
+    assert accepted > special.softmax(logits)[rare]
 
 
 def test_penalties_and_cuts_apply_to_both_sides():

@@ -9,9 +9,13 @@ from forest_jax.drafters.search.beam import Beam
 from forest_jax.drafters.search.edges import pick_edges
 from forest_jax.forest.batch import Mode, SteeredBatch
 from forest_jax.forest.sampling import processors
-from forest_jax.forest.sampling.counting import count_by_product, count_by_scatter
+from forest_jax.forest.sampling.biasing import best_under_bias
+from forest_jax.forest.sampling.counting import sum_by_product, sum_by_scatter
 from forest_jax.forest.sampling.noise import gumbel_noise
 from forest_jax.forest.sampling.sampler import NO_TOKEN, choose, select
+from forest_jax.forest.sampling.step import LogitsProcessor
+from forest_jax.forest.tensor_parallel import WHOLE
+from pallas_kernels.tree_attention.layout import MASKED
 from tests.tiny import batch_of
 
 
@@ -69,6 +73,56 @@ def test_a_node_counts_its_ancestors_but_not_its_siblings_or_the_prompt():
     assert penalised.tolist() == [[0, -3.5, -2.5, 0, 0], [0, -2.5, 0, -1.5, 0]]
 
 
+def test_bias_and_min_tokens_equal_those_of_transformers_at_each_depth():
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    random = np.random.default_rng(0)
+    biases = dict(zip(range(1, 900, 3), random.uniform(-100, 100, 300).tolist(), strict=True))
+    stops, text = list(range(0, 960, 15)), [4, 7, 10]
+    params = [SamplingParams(logit_bias=biases, min_tokens=3, repetition_penalty=1.5), SamplingParams()]
+    batch = batch_of(params, text, prompt_length=2, stop_ids=stops)
+    logits = random.normal(0, 2, (4, 1000)).astype(np.float32)
+    request, paths = np.array([0, 0, 0, 1]), np.array([[-1, -1], [13, -1], [13, 16], [-1, -1]])
+    ours = jax.jit(processed)(logits, batch, request, paths)
+    steps = transformers.LogitsProcessorList(
+        [
+            transformers.SequenceBiasLogitsProcessor({(token,): bias for token, bias in biases.items()}),
+            transformers.RepetitionPenaltyLogitsProcessor(1.5),
+            transformers.MinNewTokensLengthLogitsProcessor(2, 3, stops),
+        ]
+    )
+    for row in range(3):
+        seen = torch.tensor([text + paths[row, :row].tolist()])
+        np.testing.assert_allclose(ours[row], steps(seen, torch.tensor(logits[row : row + 1]))[0], rtol=1e-6)
+    np.testing.assert_array_equal(ours[3], logits[3])
+
+    shortlist = np.tile([0, 1, 2, 15, 898, 999], (4, 1))
+    listed = jax.jit(lambda *arguments: select(lambda scores: scores, *arguments, noisy=False))
+    np.testing.assert_allclose(listed(logits[:, shortlist[0]], batch, request, paths, shortlist), ours[:, shortlist[0]])
+
+
+def test_a_forbidden_token_is_never_picked_and_a_constraint_wins_over_min_tokens():
+    """Tokens 0 and 1 are forbidden, and 2 and 3 stop. Half of the rows also forbid 4, which is all that could go on."""
+    keys = {"logit_bias": {0: 100, 1: 100, 4: -100}, "min_tokens": 5, "top_p": 0.99}
+    params = [
+        SamplingParams(temperature=temperature, repetition_penalty=penalty, **keys)
+        for temperature in (0, 1e6)
+        for penalty in (1e-6, 1e6)
+    ]
+    logits = np.float32([[MASKED, MASKED, 1, 2, last] for last in (-50, MASKED) for _ in range(4)])
+    batch = batch_of(params, text=[0, 1, 4], stop_ids=[2, 3])
+    chosen = jax.jit(choose)(logits, batch, np.arange(8) % 4, np.full((8, 1), -1)).tolist()
+    assert chosen[:6] == [4, 4, 4, 4, 3, 3]
+    assert {*chosen[6:]} <= {2, 3}
+
+
+def test_a_shortlist_is_chosen_under_the_bias_but_does_not_hold_it():
+    """Column c stands for the token 2c, so token 3 has none."""
+    batch = batch_of([SamplingParams(logit_bias={2: 50, 3: 100, 18: -9}), SamplingParams()])
+    logits = np.tile(np.arange(10, dtype=np.float32), (2, 1))
+    listed = best_under_bias(logits, 3, batch, np.arange(2), lambda column: 2 * column, 20, WHOLE)
+    assert listed.column.tolist() == listed.logits.tolist() == [[1, 8, 7], [9, 8, 7]]
+
+
 def test_a_shortlist_gets_the_scores_of_the_whole_vocabulary():
     batch = batch_of([SamplingParams(temperature=0.8, frequency_penalty=1, repetition_penalty=2)], text=[3, 9, 9])
     logits, shortlist = np.random.default_rng(0).normal(size=(1, 50)).astype(np.float32), np.array([[9, 44, 3, 5]])
@@ -79,7 +133,7 @@ def test_a_shortlist_gets_the_scores_of_the_whole_vocabulary():
     )
 
 
-class MinTokens(processors.LogitsProcessor):
+class NoEarlyOne(LogitsProcessor):
     """Forbids token 1 before position 2."""
 
     def changes_choice(self, settings):
@@ -91,7 +145,7 @@ class MinTokens(processors.LogitsProcessor):
 
 
 def test_one_more_step_reaches_the_target_and_the_drafters_at_each_node(monkeypatch):
-    monkeypatch.setattr(processors, "PROCESSORS", (MinTokens(), *processors.PROCESSORS))
+    monkeypatch.setattr(processors, "PROCESSORS", (NoEarlyOne(), *processors.PROCESSORS))
     logits, paths = np.float32([[0, 3, 2, 1]] * 2), np.array([[-1], [2]])
     arguments = (logits, batch_of([SamplingParams()]), np.zeros(2, int), paths)
     assert jax.jit(choose)(*arguments).tolist() == [2, 1]
@@ -150,8 +204,10 @@ def test_noise_never_changes():
     np.testing.assert_allclose(noise[0], [2.5085035, 0.3967429, 1.6270259], rtol=1e-5)
 
 
-@pytest.mark.parametrize("count", [count_by_scatter, count_by_product])
-def test_every_platform_counts_tokens_alike(count):
+@pytest.mark.parametrize("add_up", [sum_by_scatter, sum_by_product])
+def test_every_platform_counts_tokens_alike(add_up):
     texts = np.random.default_rng(0).integers(0, 900, (3, 700))
     texts[0, :400] = 513  # more than bfloat16 can count
-    np.testing.assert_array_equal(count(texts, 600), [np.bincount(text, minlength=900)[:600] for text in texts])
+    np.testing.assert_array_equal(add_up(texts, None, 600), [np.bincount(text, minlength=900)[:600] for text in texts])
+    tokens, bias = np.array([[599, 3, 600, 256]]), np.float32([[99.999, -1e-3, 7, 1 / 3]])
+    np.testing.assert_array_equal(add_up(tokens, bias, 600)[0], np.bincount(tokens[0], bias[0])[:600])

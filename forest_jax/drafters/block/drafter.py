@@ -76,7 +76,7 @@ class BlockDrafter(Drafter):
 
     def draft(self, state: Cache, batch: Batch) -> tuple[Pool, Cache]:
         hidden = self.model.backbone(self.embed(batch.anchor_token), state, batch.page_table, batch.length - 1)
-        positions = self.read(hidden, (batch.length > 0).sum())
+        positions = self.read(hidden, (batch.length > 0).sum(), batch)
         # Nodes with one token share a row of the table, and must not share draws.
         if (self._head is None or self.scoring.parents) and not self.beam.draws:
             return self._search_table(positions, batch), state
@@ -88,8 +88,13 @@ class BlockDrafter(Drafter):
         tokens = jnp.where(jnp.arange(shape.rows) == 0, anchor[:, None], shape.mask_token)
         return self.embedding.lookup(tokens.ravel())
 
-    def read(self, hidden: Float[Array, "rows hidden"], live_requests: Int[Array, ""]) -> Positions:
-        """What the backbone's output says about each position. Each field's leading axes are requests and depths."""
+    def read(
+        self, hidden: Float[Array, "rows hidden"], live_requests: Int[Array, ""], batch: Batch | None = None
+    ) -> Positions:
+        """What the backbone's output says about each position. Each field's leading axes are requests and depths.
+
+        With a `batch`, the likeliest tokens are those under each request's bias.
+        """
         shape = self.model.shape
         depth = self.beam.depth
         requests = hidden.shape[0] // shape.rows
@@ -100,10 +105,11 @@ class BlockDrafter(Drafter):
 
         shortlist = self.scoring.shortlist
         parents = max(self.scoring.parents, 1)
-        values, columns = self.output.tensor_parallel.top_k(logits, max(shortlist, parents))
+        request, level = jnp.divmod(jnp.arange(requests * depth), depth)
+        listed = max(shortlist, parents)
+        values, columns, _ = self.model.vocabulary.best(logits, listed, batch, request, self.output.tensor_parallel)
         best = self.model.vocabulary.token_of(columns[:, :parents])
         features = normed if self._head is None else self._head.features(hidden, normed)
-        request, level = jnp.divmod(jnp.arange(requests * depth), depth)
         positions = Positions(request, level, normed, features, logits, None, best)
         if shortlist:
             positions = positions._replace(logits=values[:, :shortlist], columns=columns[:, :shortlist])
@@ -165,8 +171,9 @@ class BlockDrafter(Drafter):
         logits, state = self.logits(at, parent, state)
         logits = logits.reshape(parent.size, -1)
         columns = None if at.columns is None else jnp.repeat(at.columns, nodes, axis=0)
-        logits, shortlist, devices = self.model.vocabulary.listed(logits, self.output.tensor_parallel, columns)
         request = jnp.repeat(at.request, nodes)
+        shards = self.output.tensor_parallel
+        logits, shortlist, devices = self.model.vocabulary.listed(logits, batch, request, shards, columns)
         edges = pick_edges(self.beam, logits, batch, request, path.reshape(parent.size, -1), shortlist, devices)
         if self.scoring.confidence:
             confidence = self.model.confidence_logit(jnp.repeat(at.normed, nodes, axis=0), parent.ravel())

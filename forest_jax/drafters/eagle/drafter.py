@@ -248,7 +248,7 @@ class LevelDrafter(EagleDrafter):
         requests, nodes, _ = path.shape
         normed = self.model.norm(blocks.hidden.reshape(requests * nodes, -1))
         logits = self.logits(normed, nodes * (batch.length > 0).sum())
-        logits, shortlist, devices = self.model.vocabulary.listed(logits, self.output.tensor_parallel)
         request = jnp.repeat(jnp.arange(requests), nodes)
+        logits, shortlist, devices = self.model.vocabulary.listed(logits, batch, request, self.output.tensor_parallel)
         edges = pick_edges(self.beam, logits, batch, request, path.reshape(requests * nodes, -1), shortlist, devices)
         return edges.under(requests, nodes)

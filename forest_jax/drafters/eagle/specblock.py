@@ -101,15 +101,16 @@ class SpecBlockDrafter(EagleDrafter):
         normed = self.model.norm(blocks.hidden.reshape(reach.size * slots, -1))
         live_rows = slots * jnp.where(reach.ravel() > -jnp.inf, jnp.arange(reach.size) + 1, 0).max()
         listed = min(max(_SHORTLIST, children), self.model.shape.draft_vocab_size)
-        best, column = self.output.tensor_parallel.top_k(self.logits(normed, live_rows), listed)
+        request = jnp.repeat(jnp.arange(requests), count * slots)
+        logits = self.logits(normed, live_rows)
+        best, column, biased = self.model.vocabulary.best(logits, listed, batch, request, self.output.tensor_parallel)
         shortlist = self.model.vocabulary.token_of(column)
         # For the penalties, each slot's likeliest token stands in for the one that the noise picks.
         chain = jnp.where(jnp.tri(slots, k=-1, dtype=bool), shortlist[:, 0].reshape(requests, count, 1, slots), -1)
         above = jnp.concatenate([jnp.repeat(path[:, :, None], slots, axis=2), chain], axis=3)
-        request = jnp.repeat(jnp.arange(requests), count * slots)
         edges = pick_edges(self.beam, best, batch, request, above.reshape(len(request), -1), shortlist).under(*nodes)
 
-        rank_class = self.model.rank_logits(normed, best[:, :RANKED]).argmax(1).reshape(nodes)
+        rank_class = self.model.rank_logits(normed, biased[:, :RANKED]).argmax(1).reshape(nodes)
         top = jnp.exp(edges.logprob[..., 0])
         width = _capped(jnp.array(self.rank_widths)[rank_class], top, _CAPS)
         if first:

@@ -4,6 +4,7 @@ It reads and searches in its own tokens, which tables on the device translate. S
 any drafter. Its text may be longer than the target's, so each slot has a ring of pages in place of the target's.
 """
 
+import functools
 from dataclasses import dataclass, field, replace
 
 import jax
@@ -18,6 +19,7 @@ from forest_jax.drafters.search.beam import Edges, Frontier, search
 from forest_jax.forest.batch import Batch
 from forest_jax.forest.growth import Pool
 from forest_jax.forest.packing import Forest, pack_known
+from forest_jax.forest.sampling.biasing import best_under_bias
 from forest_jax.forest.sampling.sampler import select
 from forest_jax.forest.selection import top_k
 from forest_jax.models.cache import Cache, Capacity, Layout
@@ -144,9 +146,12 @@ class MappedDrafter(ModelDrafter):
         request: Int[Array, "rows"],
         path: Int[Array, "rows depth"],
     ) -> Edges:
-        """Children in the drafter's tokens. Each gets the noise and the penalties of its first piece."""
-        listed, token = self.decoder.tensor_parallel.top_k(logits, min(_SHORTLIST, self.vocab_size))
-        first_piece = self.to_target.piece(token, 0)
-        scores = select(lambda scores: scores, listed, batch, request, path, first_piece, exact="nothing")
+        """Children in the drafter's tokens. Each gets the noise, the bias and the penalties of its first piece."""
+        first_piece = functools.partial(self.to_target.piece, index=0)
+        count = min(_SHORTLIST, self.vocab_size)
+        targets = len(self.from_target.offsets) - 1
+        shards = self.decoder.tensor_parallel
+        listed, token, _ = best_under_bias(logits, count, batch, request, first_piece, targets, shards)
+        scores = select(lambda scores: scores, listed, batch, request, path, first_piece(token), exact="nothing")
         logprob, column = top_k(jax.nn.log_softmax(self.beam.sharpness * scores), self.beam.children)
         return Edges(jnp.take_along_axis(token, column, axis=1), logprob)

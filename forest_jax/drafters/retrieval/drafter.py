@@ -40,7 +40,7 @@ class RetrievalDrafter(Drafter):
         return replace(self, beam=self.beam.sized_for(nodes))
 
     def init_state(self, capacity: Capacity) -> Memory:
-        return self.first_memory
+        return self.first_memory._replace(table=self.first_memory.table.with_salted_entries())
 
     def draft(self, state: Memory, batch: Batch) -> tuple[Pool, Memory]:
         children = functools.partial(self.children, state, batch)
@@ -62,10 +62,12 @@ class RetrievalDrafter(Drafter):
         likeliest = _likeliest(forest, verified, accepted, state.table.successors)
         if not forest.max_depth:  # a plain round should cost as little as it can
             return state._replace(table=state.table.learn(nodes, likeliest, averages=False))
-        ranker = state.ranker.learn(self._guesses(state, batch, nodes), _samples(batch, nodes), likeliest)
+        unsalted = likeliest._replace(is_usable=likeliest.is_usable & ~nodes.is_salted)  # the ranker serves everyone
+        ranker = state.ranker.learn(self._guesses(state, batch, nodes), _samples(batch, nodes), unsalted)
         # Always true, but it puts the table's writes after the ranker's reads. Else XLA may copy the table.
         is_usable = likeliest.is_usable & (ranker.squares[0, 0, 0] >= 0)
-        return Memory(state.table.learn(nodes, likeliest._replace(is_usable=is_usable)), ranker)
+        table = state.table.learn(nodes, likeliest._replace(is_usable=is_usable), self.first_memory.table)
+        return Memory(table, ranker)
 
     def children(self, state: Memory, batch: Batch, path: Int[Array, "requests nodes depth"]) -> Edges:
         """The children of any nodes, each given by its tokens from below the anchor down, padded with -1."""
@@ -81,7 +83,8 @@ class RetrievalDrafter(Drafter):
     def _guesses(self, state: Memory, batch: Batch, nodes: Nodes) -> Guesses:
         # Without the barrier, XLA would gather the recent tokens anew in every kernel that reads them.
         nodes = nodes._replace(recent=jax.lax.optimization_barrier(nodes.recent))
-        return gather_guesses(nodes, guesses_from_text(batch, nodes, self.max_ngram), state.table.guesses(nodes))
+        from_table = state.table.guesses(nodes, self.first_memory.table)
+        return gather_guesses(nodes, guesses_from_text(batch, nodes, self.max_ngram), from_table)
 
 
 def _samples(batch: Batch, nodes: Nodes) -> Array:

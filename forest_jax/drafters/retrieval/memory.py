@@ -27,11 +27,12 @@ class Memory(NamedTuple):
     ranker: Ranker
 
     def to_bytes(self) -> bytes:
-        """A safetensors file of the entries that are in use, and of the ranker."""
+        """A safetensors file of the entries that are in use, and of the ranker. It has none of a salt's."""
         table, ranker = jax.device_get(self)
-        used = Entries.from_words(table.words).seen > 0
-        entries = Entries.from_words(table.words[used])
-        tensors = ranker._asdict() | entries._asdict()
+        words = table.words[: table.sizes.sum()]
+        used = Entries.from_words(words).seen > 0
+        tensors = ranker._asdict() | Entries.from_words(words[used])._asdict()
+        del tensors["salt"]
         tensors["context"] = np.repeat(np.arange(len(table.contexts), dtype=np.int32), table.sizes)[used]
         tensors["age"] = np.minimum((table.clock - tensors.pop("written")).view(np.uint32), _OLDEST).view(np.int32)
         metadata = {"format": _FORMAT, "version": "2", "vocab_size": str(table.vocab_size)}
@@ -51,7 +52,8 @@ def load_memory(path: str | None, vocab_size: int, successors: int, *, shares_ou
     kind, key, seen, age = (stored[name][wanted] for name in _OF_AN_ENTRY)
     lists = [stored[name][wanted, :successors] for name in ("token", "probability")]
     lists = [np.pad(part, ((0, 0), (0, successors - part.shape[1]))) for part in lists]
-    table.words[table.place_of(kind, key)] = Entries._make([key, seen, -age, *lists]).to_words()  # type: ignore[arg-type]
+    no_salt = np.zeros((len(key), 2), np.int32)
+    table.words[table.place_of(kind, key)] = Entries._make([key, seen, -age, no_salt, *lists]).to_words()  # type: ignore[arg-type]
     return Memory(table, Ranker._make(stored[name] for name in Ranker._fields))
 
 

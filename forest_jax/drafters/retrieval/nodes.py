@@ -18,11 +18,18 @@ class Nodes(NamedTuple):
         request: its index in the batch.
         length: the tokens of text and path.
         recent: the last of them, newest first, and -1 before the text.
+        salt: its request's, as in `Sampling`.
     """
 
     request: Int[Array, "rows"]
     length: Int[Array, "rows"]
     recent: Int[Array, "rows recent"]
+    salt: Int[Array, "rows 2"] | None = None
+
+    @property
+    def is_salted(self) -> Bool[Array, "rows"]:
+        """Whether what is learnt from it must stay with its salt."""
+        return jnp.zeros(len(self.request), bool) if self.salt is None else (self.salt != 0).any(1)
 
     @classmethod
     def of_paths(cls, batch: Batch, path: Int[Array, "requests nodes depth"]) -> "Nodes":
@@ -49,7 +56,8 @@ class Nodes(NamedTuple):
         position = length[:, None] - 1 - back
         of_text = jnp.where(position >= 0, batch.text[request[:, None], jnp.maximum(position, 0)], -1)
         of_path = jnp.pad(upwards, ((0, 0), (0, RECENT - upwards.shape[1])))
-        return cls(request, length, jnp.where(back < steps[:, None], of_path, of_text))
+        salt = None if batch.sampling.salt is None else batch.sampling.salt[request]
+        return cls(request, length, jnp.where(back < steps[:, None], of_path, of_text), salt)
 
 
 class Guesses(NamedTuple):

@@ -2,6 +2,9 @@
 
 Token Recycling (Luo et al.) keeps them for each token. This table also hashes longer contexts, and some that leave out
 the newest token. Those let the rejected siblings of a token that nobody guessed tell what follows it.
+
+Requests with a salt write to entries of their own, each marked with its salt. They read those, and the table that
+was loaded. So the other entries hold nothing of theirs, not even a gap.
 """
 
 from dataclasses import dataclass, field, replace
@@ -13,6 +16,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from forest_jax.drafters.retrieval.nodes import Guesses, Likeliest, Nodes, sum_equal
+from forest_jax.forest.sampling.noise import fork
 
 
 class Context(NamedTuple):
@@ -28,6 +32,8 @@ CONTEXTS = (*SHORT_CONTEXTS, Context(8), Context(16), Context(32))
 _BASE = 0x9E3779B1
 _OF_THE_PARENT = SHORT_CONTEXTS.index(Context(4))  # also read one token back: a runner-up often comes a token later
 _MOST_ENTRIES = 65521  # of a hashed context; a prime
+_MOST_SALTED_ENTRIES = 32768  # of any context, for all salts together
+_HEAD = 5  # words of an entry before its successors
 _ROWS_AN_ENTRY = 4  # that one round averages
 
 
@@ -38,6 +44,7 @@ class Entries(NamedTuple):
         key: the hash of the context's tokens. That of one token is the token.
         seen: how many rows have written it; 0 for an unused entry.
         written: the table's clock when the last one did.
+        salt: that of the requests which may read it, or zeros for those without one.
         token: the likeliest successors, best first.
         probability: a running mean of theirs, or 0 for an unused place.
     """
@@ -45,28 +52,30 @@ class Entries(NamedTuple):
     key: Int[Array, "*entries"]
     seen: Int[Array, "*entries"]
     written: Int[Array, "*entries"]
+    salt: Int[Array, "*entries 2"]
     token: Int[Array, "*entries successors"]
     probability: Float[Array, "*entries successors"]
 
     @classmethod
     def from_words(cls, words: Int[Array, "*entries words"]) -> "Entries":
-        successors = (words.shape[-1] - 3) // 2
-        token, probability = words[..., 3 : 3 + successors], words[..., 3 + successors :]
-        return cls(words[..., 0], words[..., 1], words[..., 2], token, probability.view(np.float32))
+        middle = (_HEAD + words.shape[-1]) // 2
+        token, probability = words[..., _HEAD:middle], words[..., middle:].view(np.float32)
+        return cls(words[..., 0], words[..., 1], words[..., 2], words[..., 3:_HEAD], token, probability)
 
     def to_words(self) -> Int[Array, "*entries words"]:
         """On the host or on the device, wherever the entries are."""
         scalars = [part[..., None] for part in (self.key, self.seen, self.written)]
-        return self.key.__array_namespace__().concat([*scalars, self.token, self.probability.view(np.int32)], axis=-1)
+        parts = [*scalars, self.salt, self.token, self.probability.view(np.int32)]
+        return self.key.__array_namespace__().concat(parts, axis=-1)
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class SuccessorTable:
-    """Shared by all requests. Each kind of context has entries of its own, and a new key replaces an old one.
+    """Each kind of context has entries of its own, and a new key replaces an old one.
 
     Attributes:
-        words: the entries.
+        words: the entries, and after `with_salted_entries` those of the salts behind them.
         clock: the rounds that have written any.
         vocab_size: the target's.
         shares_outputs: whether it has the long contexts, which find the suffixes of earlier outputs.
@@ -81,7 +90,7 @@ class SuccessorTable:
     def empty(cls, vocab_size: int, successors: int, *, shares_outputs: bool) -> "SuccessorTable":
         """On the host."""
         entries = _sizes(vocab_size, CONTEXTS if shares_outputs else SHORT_CONTEXTS).sum()
-        words = np.zeros((entries, 3 + 2 * successors), np.int32)
+        words = np.zeros((entries, _HEAD + 2 * successors), np.int32)
         return cls(words, np.zeros((), np.int32), vocab_size, shares_outputs)  # type: ignore[arg-type]
 
     @property
@@ -90,23 +99,34 @@ class SuccessorTable:
 
     @property
     def successors(self) -> int:
-        return (self.words.shape[1] - 3) // 2
+        return (self.words.shape[1] - _HEAD) // 2
 
     @property
     def sizes(self) -> Int[np.ndarray, "contexts"]:
         """How many entries each kind of context has."""
         return _sizes(self.vocab_size, self.contexts)
 
+    @property
+    def _salted_size(self) -> int:
+        return min(16 * self.vocab_size, _MOST_SALTED_ENTRIES)
+
+    def with_salted_entries(self) -> "SuccessorTable":
+        """The table that an engine writes to, from the one that was loaded."""
+        return replace(self, words=jnp.pad(self.words, ((0, len(self.contexts) * self._salted_size), (0, 0))))
+
     def place_of(self, kind: Int[np.ndarray, "..."], key: Int[Array, "*entries"]) -> Int[Array, "*entries"]:
         """The entry that a key of a kind of context belongs in."""
         first = np.cumsum(self.sizes, dtype=np.int32) - self.sizes
         return first[kind] + key % self.sizes[kind]
 
-    def guesses(self, nodes: Nodes) -> Guesses:
-        """The successors of each node's parent, and then those of each of its own contexts."""
+    def guesses(self, nodes: Nodes, loaded: "SuccessorTable | None" = None) -> Guesses:
+        """The successors of each node's parent, and then those of each of its own contexts.
+
+        A salt that has no entry for a context reads that of `loaded`.
+        """
         kind = np.array([_OF_THE_PARENT, *range(len(self.contexts))])
         key = _keys(nodes, (self.contexts[_OF_THE_PARENT]._replace(skipped=1), *self.contexts))
-        entries = self._read(self.place_of(kind, key), key)
+        entries = self._read(nodes, kind, key, loaded)
 
         def for_each_successor(values: Array) -> Array:
             return jnp.repeat(values, self.successors, axis=1)
@@ -126,31 +146,59 @@ class SuccessorTable:
             freshness * root,
         )
 
-    def learn(self, nodes: Nodes, likeliest: Likeliest, *, averages: bool = True) -> "SuccessorTable":
+    def learn(
+        self, nodes: Nodes, likeliest: Likeliest, loaded: "SuccessorTable | None" = None, *, averages: bool = True
+    ) -> "SuccessorTable":
         """Write each row to the entries of its contexts, accepted or not.
 
         An entry is averaged with its rows, as if it were one more. Without `averages`, its first row replaces it.
         """
         kind = np.arange(len(self.contexts))
         key = _keys(nodes, self.contexts)
-        place = self.place_of(kind, key)
+        place = self._place_for(nodes, kind, key)
+        salt = jnp.broadcast_to(0 if nodes.salt is None else nodes.salt[:, None], (*key.shape, 2)).astype(jnp.int32)
         is_output = likeliest.is_accepted[:, None]
         writes = likeliest.is_usable[:, None] & (is_output | (kind < len(SHORT_CONTEXTS)))
         is_first, source = _writers(place, writes, likeliest.is_accepted)
+        if nodes.salt is not None:  # rows of two salts may want one place
+            source = jnp.where((nodes.salt[source] == salt[:, :, None]).all(3), source, -1)
         if averages:
-            new = _averaged(self._read(place, key), source, likeliest)
+            new = _averaged(self._read(nodes, kind, key, loaded), source, likeliest)
         else:
             lists = (jnp.repeat(part[:, None], len(kind), axis=1) for part in (likeliest.token, likeliest.probability))
-            new = Entries(key, jnp.ones_like(key), jnp.zeros_like(key), *lists)
+            new = Entries(key, jnp.ones_like(key), jnp.zeros_like(key), salt, *lists)
         clock = self.clock + likeliest.is_usable.any()
-        new = new._replace(key=key, written=jnp.broadcast_to(clock, key.shape))
+        new = new._replace(key=key, salt=salt, written=jnp.broadcast_to(clock, key.shape))
         # No entry is written twice, so the devices of a mesh cannot come to differ.
         words = self.words.at[jnp.where(is_first, place, len(self.words))].set(new.to_words(), mode="drop")
         return replace(self, words=words, clock=clock)
 
-    def _read(self, place: Int[Array, "rows contexts"], key: Int[Array, "rows contexts"]) -> Entries:
-        """An entry that another key holds reads as unused."""
-        words = self.words[place]
+    def _place_for(
+        self, nodes: Nodes, kind: Int[np.ndarray, "contexts"], key: Int[Array, "rows contexts"]
+    ) -> Int[Array, "rows contexts"]:
+        """A salt scrambles its places. If it only shifted them, the entries that it displaces would spell its text."""
+        place = self.place_of(kind, key)
+        if nodes.salt is None:
+            return place
+        seed = jnp.repeat(nodes.salt.astype(jnp.uint32), len(kind), axis=0)
+        scrambled = fork(seed, key.ravel())[:, 0].reshape(key.shape) % self._salted_size
+        first = (self.sizes.sum() + kind * self._salted_size).astype(np.int32)
+        return jnp.where(nodes.is_salted[:, None], first + scrambled.astype(jnp.int32), place)
+
+    def _read(
+        self,
+        nodes: Nodes,
+        kind: Int[np.ndarray, "contexts"],
+        key: Int[Array, "rows contexts"],
+        loaded: "SuccessorTable | None",
+    ) -> Entries:
+        """An entry that another key or another salt holds reads as unused."""
+        words = self.words[self._place_for(nodes, kind, key)]
+        if nodes.salt is not None:
+            found = Entries.from_words(words)
+            is_own = (found.key == key) & (found.salt == nodes.salt[:, None]).all(2)
+            of_file = 0 if loaded is None else jnp.take(loaded.words, self.place_of(kind, key), axis=0, mode="clip")
+            words = jnp.where((is_own | ~nodes.is_salted[:, None])[..., None], words, of_file)
         return Entries.from_words(jnp.where(words[..., :1] == key[..., None], words, 0))
 
 

@@ -84,7 +84,7 @@ def blank_slot(capacity: Capacity) -> Slots:
 
 def slot_contents(request: Request, capacity: Capacity) -> Slots:
     """Return one request's entry in each array of `Slots`."""
-    sampling = Sampling.of(request.params, request.seed)
+    sampling = Sampling.of(request.params, request.seed, request.stop_ids)
     settings = Settings.of(request.prompt_length, request.limit, request.stop_ids, sampling)
     return _contents(request.tokens, request.pages, settings, capacity)
 

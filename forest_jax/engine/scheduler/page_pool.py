@@ -10,10 +10,13 @@ from typing import NamedTuple
 from forest_jax.engine.scheduler.window_pool import WindowPool
 
 
-def extend_hashes(hashes: list[bytes], tokens: Sequence[int], pages: int, page_size: int) -> None:
-    """Hash a text's first pages, each by all its tokens so far and the next one, which some drafters have read."""
+def extend_hashes(hashes: list[bytes], tokens: Sequence[int], pages: int, page_size: int, salt: bytes = b"") -> None:
+    """Hash a text's first pages, each by all its tokens so far and the next one, which some drafters have read.
+
+    The chain starts from `salt`. Pages, windows, saved states and the choice of replica all go by these hashes.
+    """
     for page in range(len(hashes), pages):
-        parent = hashes[-1] if hashes else b""
+        parent = hashes[-1] if hashes else salt
         content = array("i", tokens[page * page_size : (page + 1) * page_size + 1]).tobytes()
         hashes.append(hashlib.sha256(parent + content).digest())
 

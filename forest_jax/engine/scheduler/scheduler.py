@@ -17,6 +17,7 @@ from typing import NamedTuple
 from forest_jax.engine.request import Request
 from forest_jax.engine.scheduler.page_pool import PagePool, PrefixHit, extend_hashes
 from forest_jax.engine.scheduler.window_pool import WindowHold, WindowPool
+from forest_jax.forest.batch import salt_digest
 from forest_jax.models.cache import Capacity
 
 _TOKENS_FOR_A_REQUEST = 256  # of a cached prefix, which make up for one more request on its replica
@@ -279,7 +280,7 @@ class Scheduler:
     def _page_hashes(self, request: Request, pages: int) -> list[bytes]:
         if not self._prefix_caching:
             return []
-        extend_hashes(request.page_hashes, request.tokens, pages, self._page_size)
+        extend_hashes(request.page_hashes, request.tokens, pages, self._page_size, salt_digest(request.params))
         return request.page_hashes[:pages]
 
     def _reader_of(self, hashes: list[bytes], matched: int) -> Request | None:

@@ -7,150 +7,19 @@ A new step's setting goes into `SamplingParams`, `Sampling`, and `Sampling.of`, 
 """
 
 from collections.abc import Callable
-from typing import Literal, NamedTuple, Protocol
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
-from forest_jax.forest.batch import Batch, Sampling, mode_of
-from forest_jax.forest.sampling.counting import count_in_rows, count_in_texts
-from forest_jax.forest.sampling.noise import gumbel_noise
-from forest_jax.forest.tensor_parallel import TensorParallel
-
-# What must be exact: the set of tokens that the cuts keep, only its best token under the noise, or neither.
-Exact = Literal["kept", "winner", "nothing"]
+from forest_jax.forest.batch import Sampling, mode_of
+from forest_jax.forest.sampling.adjustments import LogitBias, MinTokens, Penalties, Rarely
+from forest_jax.forest.sampling.step import Cut, LogitsProcessor, Rows, Scores
+from forest_jax.forest.sampling.step import Exact as Exact
 
 _LEADERS = 64  # the best tokens, among which nearly every cut falls
 _CONTENDERS = 8  # the best under the noise, of which one is nearly always within top-p
 _TINY = 1e-37  # a device may read the float after zero as zero
-
-
-class Rows(NamedTuple):
-    """What a step may know about the rows of logits. Each row scores the token after a request's text and `path`.
-
-    Attributes:
-        batch: the requests.
-        request: each row's index in the batch.
-        settings: each row's copy of its request's settings.
-        path: the candidates between the anchor and the scored token, in any order, padded with -1.
-        shortlist: the token of each column, if the columns are not the whole vocabulary.
-        shards: the devices that share the vocabulary's columns.
-        exact: what the caller needs of a cut that falls beyond the leaders, which takes many passes to find.
-    """
-
-    batch: Batch
-    request: Int[Array, "rows"]
-    settings: Sampling
-    path: Int[Array, "rows depth"]
-    shortlist: Int[Array, "rows tokens"] | None
-    shards: TensorParallel
-    exact: Exact
-
-    @property
-    def position(self) -> Int[Array, "rows"]:
-        """The place of each scored token in its request's text."""
-        return self.batch.length[self.request] + (self.path >= 0).sum(1)
-
-    def tokens(self, logits: Float[Array, "rows tokens"]) -> Int[Array, "#rows tokens"]:
-        """The token that each of this device's columns stands for."""
-        return self.shards.columns(logits)[None] if self.shortlist is None else self.shortlist
-
-    def with_noise(self, scores: Float[Array, "rows tokens"]) -> Float[Array, "rows tokens"]:
-        """Scores whose argmax is a sample: that of `scores / T + noise`, without the overflow at a small T."""
-        noise = gumbel_noise(self.settings.seed, self.position, self.tokens(scores))
-        return scores + self.settings.temperature[:, None] * noise
-
-
-class Scores(NamedTuple):
-    """What passes from step to step. The temperature and the cut are only noted, which saves passes over the logits.
-
-    Attributes:
-        logits: not divided by the temperature, and not cut.
-        temperature: what the later steps divide the logits by.
-        cut: tokens with a lower logit are dropped after the last step.
-        leaders: each row's highest logits in falling order, if a step has found them.
-    """
-
-    logits: Float[Array, "rows tokens"]
-    temperature: Float[Array, "rows"]
-    cut: Float[Array, "rows"]
-    leaders: Float[Array, "rows leaders"] | None = None
-
-    def with_logits(self, logits: Float[Array, "rows tokens"]) -> "Scores":
-        """The scores after a step that changes the logits."""
-        return self._replace(logits=logits, leaders=None)
-
-    def best(self, shards: TensorParallel) -> Float[Array, "rows"]:
-        """Each row's highest logit, over all devices."""
-        return shards.max(self.logits.max(1)) if self.leaders is None else self.leaders[:, 0]
-
-    def mass(self, logits: Float[Array, "rows count"], shards: TensorParallel) -> Float[Array, "rows count"]:
-        """The probability of some of the logits, relative to the best one's. It is 0 below the cut."""
-        mass = jnp.exp((logits - self.best(shards)[:, None]) / self.temperature[:, None])
-        return jnp.where(logits >= self.cut[:, None], mass, 0)
-
-
-class LogitsProcessor(Protocol):
-    """One step. It must leave alone the rows whose request does not ask for it."""
-
-    def changes_choice(self, settings: Sampling) -> Bool[Array, "*rows"] | bool:
-        """The rows whose token may not be their best logit's because of this step. With none, no step runs."""
-        return True
-
-    def apply(self, scores: Scores, rows: Rows) -> Scores:
-        """The scores after this step."""
-        ...
-
-
-class Cut(LogitsProcessor):
-    """A step that only drops tokens. The best one always stays, so a greedy row does not need it."""
-
-    def changes_choice(self, settings: Sampling) -> bool:
-        return False
-
-
-class Penalties(LogitsProcessor):
-    """The repetition penalty counts prompt and output; presence and frequency count the output. A path is output."""
-
-    def changes_choice(self, settings: Sampling) -> Bool[Array, "*rows"]:
-        return (settings.repetition_penalty != 1) | (settings.presence_penalty != 0) | (settings.frequency_penalty != 0)
-
-    def apply(self, scores: Scores, rows: Rows) -> Scores:
-        logits = scores.logits
-        settings = rows.settings
-
-        def penalised() -> Array:
-            in_prompt, in_output = self._counts(logits, rows)
-            repetition = settings.repetition_penalty[:, None]
-            repeated = jnp.where(logits > 0, logits / repetition, logits * repetition)
-            lowered = jnp.where(in_prompt + in_output > 0, repeated, logits)
-            lowered -= settings.presence_penalty[:, None] * (in_output > 0)
-            return lowered - settings.frequency_penalty[:, None] * in_output
-
-        return scores.with_logits(lax.cond(self.changes_choice(settings).any(), penalised, lambda: logits))
-
-    def _counts(
-        self, logits: Float[Array, "rows tokens"], rows: Rows
-    ) -> tuple[Float[Array, "rows tokens"], Float[Array, "rows tokens"]]:
-        """How often each column's token is in the row's prompt, and how often in its output."""
-        batch = rows.batch
-        place = jnp.arange(batch.text.shape[1])
-        is_known = place < batch.length[:, None]
-        is_output = place >= batch.prompt_length[:, None]
-        parts = (is_known & ~is_output, is_known & is_output)
-        tokens = rows.tokens(logits)
-        if rows.shortlist is None:  # a whole text against a whole vocabulary is too many comparisons
-            columns = logits.shape[1]
-            column = batch.text - rows.shards.index * columns
-            texts = jnp.stack([jnp.where(part & (column >= 0), column, columns) for part in parts])
-            counts = count_in_texts(texts.reshape(-1, place.shape[0]), columns)
-            in_prompt, in_output = counts.reshape(2, -1, columns)[:, rows.request]
-        else:
-            prompt, output = (jnp.where(part, batch.text, -1)[rows.request] for part in parts)
-            in_prompt = count_in_rows(prompt, tokens)
-            in_output = count_in_rows(output, tokens)
-        return in_prompt, in_output + count_in_rows(rows.path, tokens)
 
 
 class Temperature(LogitsProcessor):
@@ -258,7 +127,14 @@ class MinP(Cut):
 
 
 # Steps that change the logits come before the temperature, and steps that cut come after it.
-PROCESSORS: tuple[LogitsProcessor, ...] = (Penalties(), Temperature(), Leaders(), TopK(), TopP(), MinP())
+PROCESSORS: tuple[LogitsProcessor, ...] = (
+    Rarely(MinTokens(), LogitBias(), Penalties()),
+    Temperature(),
+    Leaders(),
+    TopK(),
+    TopP(),
+    MinP(),
+)
 
 
 def changes_choice(settings: Sampling) -> Bool[Array, "*rows"]:
