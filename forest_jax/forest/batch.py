@@ -174,11 +174,13 @@ class SteeredBatch(Batch):
         calibration: the slope and intercept that correct each request's edges, under `drafter.calibrate`.
         terms: the round's thresholds, if its budget is automatic.
         mode: what the round's program is specialised for.
+        forced: the tokens that a grammar forces after each anchor, padded with -1.
     """
 
     calibration: Float[Array, "requests 2"] | None = None
     terms: DraftThresholds | None = None
     mode: Mode | None = field(default=None, metadata={"static": True})
+    forced: Int[Array, "requests depth"] | None = None
 
 
 def calibration_of(batch: Batch) -> Float[Array, "requests 2"] | None:
@@ -194,6 +196,17 @@ def thresholds_of(batch: Batch) -> DraftThresholds | None:
 def mode_of(batch: Batch) -> Mode:
     """What the round's program is specialised for. A batch that no engine made may ask for anything."""
     return (batch.mode if isinstance(batch, SteeredBatch) else None) or Mode()
+
+
+def forced_of(batch: Batch) -> Int[Array, "requests depth"] | None:
+    """The tokens that must follow each anchor, if the round may have a grammar."""
+    return batch.forced if isinstance(batch, SteeredBatch) else None
+
+
+def with_forced(batch: Batch, forced: Int[Array, "requests depth"] | None) -> Batch:
+    """The same batch, for a search that follows these tokens first."""
+    values: dict[str, Any] = vars(batch) | {"forced": forced}
+    return SteeredBatch(**values)
 
 
 def with_calibration(batch: Batch, calibration: Float[Array, "requests 2"]) -> Batch:

@@ -16,7 +16,7 @@ from forest_jax.drafters.lm.levels import Context, Levels, ModelDrafter, by_node
 from forest_jax.drafters.lm.retokenize import Retokenized, extend_path, retokenize_pool
 from forest_jax.drafters.lm.token_map import TokenMap
 from forest_jax.drafters.search.beam import Edges, Frontier, search
-from forest_jax.forest.batch import Batch
+from forest_jax.forest.batch import Batch, with_forced
 from forest_jax.forest.growth import Pool
 from forest_jax.forest.packing import Forest, pack_known
 from forest_jax.forest.sampling.biasing import best_under_bias
@@ -100,7 +100,7 @@ class MappedDrafter(ModelDrafter):
 
         levels = Levels.empty(self.decoder, requests, beam.depth - 1, beam.width)
         # A last token of the target's may take several of the drafter's.
-        roomier = replace(batch, room=_STRETCH * batch.room)
+        roomier = with_forced(replace(batch, room=_STRETCH * batch.room), None)  # those are the target's tokens
         pool = search(beam, roomier, first.under(requests, 1), expand, (levels, paths), self.decoder.tensor_parallel)
         return retokenize_pool(self.to_target, pool), rings
 

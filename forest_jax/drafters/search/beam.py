@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from forest_jax.drafters.wrappers.calibration import calibrate
-from forest_jax.forest.batch import Batch, calibration_of, mode_of, thresholds_of
+from forest_jax.forest.batch import Batch, calibration_of, forced_of, mode_of, thresholds_of
 from forest_jax.forest.growth import AnnotatedPool, Pool, Proposal
 from forest_jax.forest.selection import in_order, top_k
 from forest_jax.forest.tensor_parallel import WHOLE, TensorParallel
@@ -158,7 +158,7 @@ def search(
     first_level = beam.width if beam.survivors_only else beam.children
 
     def descend(frontier: Frontier, edges: Edges, offset: Array | int, places: int) -> tuple[Pool, Frontier]:
-        level, reach = _level(beam, batch, frontier, edges)
+        level, reach = _level(beam, batch, frontier, _following_forced(batch, frontier, edges))
         below = _next_frontier(beam, batch, frontier, level, reach)
         if places == level.token.shape[1]:
             return level, below._replace(candidate=offset + below.candidate)
@@ -213,6 +213,17 @@ def _with_unused_places(pool: Pool, places: int) -> Pool:
         return jnp.concatenate([values, later], axis=1)
 
     return replace(jax.tree.map(widen, pool), parent=widen(pool.parent, -1), priority=widen(pool.priority, -jnp.inf))
+
+
+def _following_forced(batch: Batch, frontier: Frontier, edges: Edges) -> Edges:
+    """A token that a grammar forces is its node's only child, so the search goes on from the right text."""
+    forced = forced_of(batch)
+    if forced is None or edges.proposal is not None:  # a draw must come from its proposal
+        return edges
+    token = jnp.take(forced, frontier.depth, axis=1, mode="fill", fill_value=-1)[:, None, None]
+    only_the_first = jnp.where(jnp.arange(edges.token.shape[2]) == 0, 0, -jnp.inf).astype(edges.logprob.dtype)
+    is_forced = token >= 0
+    return Edges(jnp.where(is_forced, token, edges.token), jnp.where(is_forced, only_the_first, edges.logprob))
 
 
 def _level(beam: Beam, batch: Batch, frontier: Frontier, edges: Edges) -> tuple[Pool, Float[Array, "requests nodes"]]:
