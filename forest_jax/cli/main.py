@@ -1,7 +1,6 @@
 """Parses the command line, and turns errors into exit statuses."""
 
 import argparse
-import errno
 import gc
 import logging
 import os
@@ -12,8 +11,9 @@ from types import ModuleType
 from typing import NoReturn
 
 from forest_jax.cli import bench, bench_device, bench_kernels, chat, decode, plan, serve, settings, train
-from forest_jax.cli.terminal import LogHandler, say
-from forest_jax.errors import InputError, first_line, nearest
+from forest_jax.cli.failures import report_failure
+from forest_jax.cli.terminal import LogHandler
+from forest_jax.errors import InputError, nearest
 
 _COMMANDS = {
     "decode": decode,
@@ -46,34 +46,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
         logger.setLevel(min(logger.getEffectiveLevel(), logging.INFO))
     try:
         return _run(list(sys.argv[1:] if arguments is None else arguments))
-    except InputError as error:
-        say(f"error: {error}")
-        return 2
-    except KeyboardInterrupt:
-        say("interrupted")
-        return 130
-    except MemoryError as error:
-        say(f"error: {str(error) or 'out of memory'}")
-        return 1
     except BrokenPipeError:  # the reader has had enough, as with `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    except Exception as error:
-        if os.environ.get("FOREST_JAX_DEBUG"):
-            raise
-        say(f"error: {_explain(error)}")
-        return 1
+    except (Exception, KeyboardInterrupt) as error:
+        return report_failure(error)
     finally:
         for logger, level in zip(loggers, levels, strict=True):
             logger.removeHandler(handler)
             logger.setLevel(level)
-
-
-def _explain(error: Exception) -> str:
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        failure = f"cannot write {error.filename or 'the output'}: {error.strerror}"
-        return "; ".join([failure, *dict.fromkeys(getattr(error, "__notes__", ()))])
-    return f"{type(error).__name__}: {first_line(error)} (FOREST_JAX_DEBUG=1 shows the traceback)"
 
 
 def _run(arguments: list[str]) -> int:

@@ -18,7 +18,7 @@ def pick_mesh(settings: MeshConfig, given: Mesh | None = None) -> Mesh:
     """Return a mesh with the axes `data` and `tensor`, in that order. Without sizes, it is this host's first device."""
     if given is not None:
         return _adopt(given, settings)
-    _join_hosts(settings)
+    join_hosts(settings)
     if jax.default_backend() == "cpu":
         warn_of_unused_accelerator()
     alone = settings.data == settings.tensor == settings.hosts == 1
@@ -51,7 +51,8 @@ def _adopt(given: Mesh, settings: MeshConfig) -> Mesh:
     return Mesh(given.devices.transpose(tensor_last).reshape(*sizes.values()), (DATA, TENSOR))
 
 
-def _join_hosts(settings: MeshConfig) -> None:
+def join_hosts(settings: MeshConfig) -> None:
+    """Wait until all hosts of the mesh have started, unless they have met before."""
     if settings.hosts == 1:
         return
     if not jax.distributed.is_initialized():
@@ -64,7 +65,7 @@ def _join_hosts(settings: MeshConfig) -> None:
                     settings.hosts,
                     settings.host,
                     cluster_detection_method="deactivate",
-                    coordinator_bind_address=_bind_address(settings.coordinator),
+                    coordinator_bind_address=bind_address(settings.coordinator),
                 )
         except (ValueError, RuntimeError) as error:
             advice = "" if settings.coordinator else "; outside a cluster, set mesh.coordinator and mesh.host"
@@ -73,7 +74,7 @@ def _join_hosts(settings: MeshConfig) -> None:
         raise InputError(f"mesh.hosts={settings.hosts}, but JAX has {jax.process_count()} processes")
 
 
-def _bind_address(coordinator: str) -> str | None:
+def bind_address(coordinator: str) -> str | None:
     """JAX would listen on every interface. It still must for a name, which may resolve otherwise on its own host."""
     host = coordinator.rpartition(":")[0].strip("[]")
     with contextlib.suppress(ValueError):

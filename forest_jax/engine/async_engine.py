@@ -1,7 +1,7 @@
 """An engine for asyncio. One thread runs the rounds, and the event loop only queues."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from types import TracebackType
 from typing import Self
@@ -9,9 +9,13 @@ from typing import Self
 from forest_jax.config.sections import SamplingParams
 from forest_jax.engine.engine import Engine
 from forest_jax.engine.input_processor import Prompt
+from forest_jax.engine.leading import LeadingEngine
 from forest_jax.engine.llm_engine import LLMEngine
 from forest_jax.engine.request import Constraint, Result, Update
 from forest_jax.errors import InputError
+
+# Sees each update of one request as it is delivered, and None if the request ends without a result.
+Watcher = Callable[[Update | None], None]
 
 
 class _Aborted:
@@ -54,15 +58,22 @@ class AsyncRequest:
 class _Submission(AsyncRequest):
     """A request as its `AsyncEngine` sees it."""
 
+    watcher: Watcher | None = None
+
     @property
     def ended(self) -> bool:
         return self._ended
 
-    def submit_to(self, engine: Engine | LLMEngine) -> int:
+    def submit_to(self, engine: Engine | LLMEngine | LeadingEngine) -> int:
         return engine.submit(self._prompt, self._params, constraint=self._constraint)
 
     def deliver(self, item: Update | Exception) -> None:
         self._put(item)
+
+    def _put(self, item: Update | Exception | _Aborted) -> None:
+        if self.watcher and not self._ended:
+            self.watcher(item if isinstance(item, Update) else None)
+        super()._put(item)
 
 
 _Deliveries = list[tuple[_Submission, Update | Exception]]
@@ -74,9 +85,9 @@ class AsyncEngine:
     A round that fails raises its error in every unfinished request, and later ones are served as before.
     """
 
-    def __init__(self, engine: Engine | LLMEngine) -> None:
-        if engine.mesh.is_multi_process:
-            raise InputError("AsyncEngine and serve run on one host, since each would see other arrivals")
+    def __init__(self, engine: Engine | LLMEngine | LeadingEngine) -> None:
+        if not isinstance(engine, LeadingEngine) and engine.mesh.is_multi_process:
+            raise InputError("AsyncEngine runs on one host, since each would see other arrivals; serve runs on several")
         self._engine = engine
         self._task: asyncio.Task[None] | None = None
         self._new: list[_Submission] = []
@@ -111,6 +122,7 @@ class AsyncEngine:
         if self._task is None:
             raise RuntimeError("an AsyncEngine serves only inside 'async with'")
         request = _Submission(prompt, params, constraint)
+        request.watcher = self._new_watcher()
         self._new.append(request)
         self._all.append(request)
         self._wake.set()
@@ -140,6 +152,10 @@ class AsyncEngine:
     def unfinished(self) -> int:
         """The number of requests that are waiting or running."""
         return len([request for request in self._all if not request.ended])
+
+    def _new_watcher(self) -> Watcher | None:
+        """A subclass may have each request watched. This runs in the task that submits it."""
+        return None
 
     async def _serve(self) -> None:
         with ThreadPoolExecutor(1, "forest-jax") as thread:

@@ -4,6 +4,7 @@ import logging
 import time
 from collections import Counter
 
+from forest_jax.engine.budget.fixed import Choice
 from forest_jax.round import Bucket
 
 logger = logging.getLogger(__name__)
@@ -26,12 +27,14 @@ class SpecDecodeStats:
         drafts: requests that have been drafted for, once for each round.
         nodes: candidates that were verified.
         accepted: how many drafts were accepted to each depth and no further.
+        choice: the budget's choice for the latest round in which a request decoded.
     """
 
     def __init__(self, widest: Bucket, *, is_automatic: bool) -> None:
         self.drafts = 0
         self.nodes = 0
         self.accepted = Counter[int]()
+        self.choice: Choice | None = None
         self._drafts_to_judge = _PROBES_TO_JUDGE if is_automatic else _DRAFTS_TO_JUDGE
         # With many requests to a node, few drafts are verified at all.
         self._verified_share = min(widest.budget / widest.requests, 1)

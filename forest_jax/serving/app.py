@@ -2,41 +2,71 @@
 
 import contextlib
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
 
+from forest_jax.engine.leading import LeadingEngine
 from forest_jax.engine.llm_engine import LLMEngine
 from forest_jax.errors import InputError
-from forest_jax.serving import routes
+from forest_jax.serving import probes, routes
 from forest_jax.serving.calls import Refusal
+from forest_jax.serving.metrics import Metrics
+from forest_jax.serving.middleware import REQUEST_ID, CallLog, Gate, refusal_response
 from forest_jax.serving.service import Options, Service
+from forest_jax.serving.watched_engine import WatchedEngine
 
-_HEADERS_BY_STATUS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
+def make_app(engine: LLMEngine | None, options: Options, allowed_origins: Sequence[str] = ()) -> FastAPI:
+    """Return an app that serves the engine, which belongs to it while it runs.
 
-def make_app(engine: LLMEngine, options: Options) -> FastAPI:
-    """Return an app that serves the engine, which belongs to it while it runs."""
-    service = Service(engine, options)
+    Without an engine, only the probes answer, and other calls wait until `attach` has given it one.
+    """
 
     @contextlib.asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        async with service.engine:
+        async with contextlib.nullcontext() if engine is None else app.state.service.engine:
+            if engine is not None:
+                lifecycle.move_to("ok")
             yield
 
-    async def refuse(request: Request, error: Exception) -> Response:
-        refusal = _as_refusal(error)
-        service.metrics.refused.labels(refusal.status).inc()
-        return routes.json_response(refusal.body, refusal.status, _HEADERS_BY_STATUS.get(refusal.status))
-
-    app = FastAPI(lifespan=lifespan, openapi_url=None)
-    app.state.service = service
-    app.include_router(routes.unguarded)
-    app.include_router(routes.v1)
+    lifecycle = probes.Lifecycle()
+    metrics = Metrics(options.model)
+    middleware = [Middleware(CallLog, metrics), *_cors(allowed_origins), Middleware(Gate, lifecycle)]
+    app = FastAPI(lifespan=lifespan, middleware=middleware, openapi_url=None)
+    app.state.lifecycle = lifecycle
+    app.state.metrics = metrics
+    for router in (probes.router, routes.unguarded, routes.guarded, routes.v1):
+        app.include_router(router)
     for kind in (Refusal, InputError, HTTPException):
-        app.add_exception_handler(kind, refuse)
+        app.add_exception_handler(kind, _refuse)
+    if engine is not None:
+        attach(app, engine, options)
     return app
+
+
+def attach(app: FastAPI, engine: LLMEngine, options: Options, leading: LeadingEngine | None = None) -> WatchedEngine:
+    """Give an app its engine, and return what the routes will submit to. The caller opens that."""
+    watched = WatchedEngine(leading or engine, app.state.metrics)
+    app.state.service = Service(engine, options, watched)
+    app.state.metrics.engine = engine
+    return watched
+
+
+def _cors(origins: Sequence[str]) -> list[Middleware]:
+    """It stands outside the gate, so that a browser's preflight never waits, and a page can read a 503."""
+    if not origins:
+        return []
+    exposed = [REQUEST_ID, "Retry-After"]
+    anything = ["*"]
+    return [Middleware(CORSMiddleware, origins, allow_methods=anything, allow_headers=anything, expose_headers=exposed)]
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    return refusal_response(_as_refusal(error))
 
 
 def _as_refusal(error: Exception) -> Refusal:

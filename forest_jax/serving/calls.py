@@ -3,14 +3,12 @@
 import asyncio
 import json
 import logging
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 
 from forest_jax.engine.async_engine import AsyncRequest
 from forest_jax.engine.request import Result, Update
 from forest_jax.errors import first_line
 from forest_jax.serving.answers import Answer, Json
-from forest_jax.serving.metrics import Metrics
 
 logger = logging.getLogger(__name__)
 
@@ -34,13 +32,10 @@ class Call:
         self,
         choices: Sequence[AsyncRequest],
         answer: Answer,
-        metrics: Metrics,
         disconnected: Callable[[], Awaitable[None]],
     ) -> None:
         self._choices = choices
         self._answer = answer
-        self._metrics = metrics
-        self._start = time.perf_counter()
         self._results: dict[int, Result] = {}
         self._queue: asyncio.Queue[tuple[int, Update | Exception | _Aborted]] = asyncio.Queue()
         self.task = asyncio.create_task(self._run(disconnected))
@@ -85,18 +80,13 @@ class Call:
             await readers
 
     async def _read(self, index: int, choice: AsyncRequest) -> None:
-        is_first = True
         result = None
         try:
             async for update in choice:
-                if is_first:
-                    self._metrics.first_token.observe(time.perf_counter() - self._start)
-                    is_first = False
                 result = update.result
                 self._queue.put_nowait((index, update))
         except Exception as error:
             self._queue.put_nowait((index, error))
-        self._metrics.observe_end(result, time.perf_counter() - self._start)
         if result is None:
             self._queue.put_nowait((index, _Aborted()))
 

@@ -10,7 +10,6 @@ import secrets
 from collections.abc import Mapping
 from typing import Annotated
 
-import prometheus_client
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
@@ -42,17 +41,6 @@ async def _check_key(request: Request, service: Served) -> None:
 unguarded = APIRouter()
 guarded = APIRouter(dependencies=[Depends(_check_key)])
 v1 = APIRouter(prefix="/v1", dependencies=[Depends(_check_key)])
-
-
-@unguarded.get("/health")
-async def health() -> Response:
-    return json_response({"status": "ok"})
-
-
-@unguarded.get("/metrics")
-async def metrics(service: Served) -> Response:
-    text = prometheus_client.generate_latest(service.metrics.registry)
-    return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
 
 
 @v1.get("/models")

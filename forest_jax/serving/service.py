@@ -1,4 +1,4 @@
-"""What the routes share: the engine, its queue's limit, and the metrics."""
+"""What the routes share: the engine and its queue's limit."""
 
 import asyncio
 import time
@@ -11,7 +11,6 @@ from forest_jax.engine.llm_engine import LLMEngine
 from forest_jax.errors import InputError
 from forest_jax.serving.answers import Answer, ChatAnswer
 from forest_jax.serving.calls import Call, Refusal
-from forest_jax.serving.metrics import Metrics
 from forest_jax.serving.protocol import ChatBody, CompletionBody, Settings
 
 
@@ -27,15 +26,14 @@ class Options:
 class Service:
     """One served model."""
 
-    def __init__(self, engine: LLMEngine, options: Options, served: AsyncEngine | None = None) -> None:
+    def __init__(self, engine: LLMEngine, options: Options, served: AsyncEngine) -> None:
         tokenizer = engine.input_processor.model.tokenizer
         if tokenizer is None:
             raise InputError(f"{options.model} has no tokenizer, which serve needs")
         self.options = options
         self.tokenizer = tokenizer
         self.input_processor = engine.input_processor
-        self.engine = served or AsyncEngine(engine)
-        self.metrics = Metrics(engine)
+        self.engine = served
         self.model_card = {
             "id": options.model,
             "object": "model",
@@ -67,7 +65,7 @@ class Service:
         choices = [self.engine.submit(tokens, settings.of_choice(i)) for tokens in prompts for i in range(body.n)]
         answer_class = ChatAnswer if isinstance(body, ChatBody) else Answer
         answer = answer_class(self.options.model, self.tokenizer.token_bytes, body.n)
-        call = Call(choices, answer, self.metrics, disconnected)
+        call = Call(choices, answer, disconnected)
         self._tasks.add(call.task)
         call.task.add_done_callback(self._tasks.discard)
         return call
