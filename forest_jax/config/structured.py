@@ -10,7 +10,9 @@ from forest_jax.config.schema import Section, refusal
 
 MOST_CHARACTERS = 256 << 10  # of a schema as JSON, a regular expression, a grammar, or all choices together
 MOST_CHOICES = 10_000
-MOST_LEVELS = 32  # of a schema's nested lists and mappings
+MOST_LEVELS = 64  # of a schema's nested lists and mappings
+# One line with one space after each comma and colon, so that all between two values is forced.
+JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 _FORMS = ("json_schema", "json_object", "regex", "choice", "grammar", "structural_tag")
 _GUIDED = {

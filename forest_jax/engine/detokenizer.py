@@ -14,7 +14,7 @@ class Detokenizer:
 
     `spellings` names the special tokens that are parts of stop strings, since `decode` leaves them out. `context` is
     decoded before the first token, and is not part of the text. `added_widths` has the tokens to mark, each with the
-    number of characters that it shows.
+    number of characters that it shows. A stop string that ends within the first `min_tokens` tokens is only text.
     """
 
     def __init__(
@@ -24,11 +24,13 @@ class Detokenizer:
         spellings: Mapping[int, str] | None = None,
         context: Sequence[int] = (),
         added_widths: Mapping[int, int] | None = None,
+        min_tokens: int = 0,
     ) -> None:
         self.text = ""
         self.stopped = False
         self._decode = decode
         self._stop = stop
+        self._min_tokens = min_tokens
         self._spellings = spellings or {}
         self._spelt_stop = [stop for stop in stop if any(name in stop for name in self._spellings.values())]
         self._spelt = ""  # the text with those special tokens in it
@@ -46,11 +48,11 @@ class Detokenizer:
     def add(self, token: int) -> None:
         """Take one more token."""
         before = len(self.text)
+        self._count += 1
         self._add(token)
         width = self._added_widths.get(token)
         if width is not None and not self.stopped and len(self.text) - width >= before:
-            self._marks.append(Mark(len(self.text) - width, len(self.text), token, self._count))
-        self._count += 1
+            self._marks.append(Mark(len(self.text) - width, len(self.text), token, self._count - 1))
 
     def _add(self, token: int) -> None:
         if token in self._spellings:
@@ -115,8 +117,9 @@ class Detokenizer:
             self._cut(self._places[start])
 
     def _cut(self, length: int) -> None:
-        self.text = self.text[:length]
-        self.stopped = True
+        if self._count > self._min_tokens:
+            self.text = self.text[:length]
+            self.stopped = True
 
     def _safe_length(self) -> int:
         """How much of the text no stop string can take away."""

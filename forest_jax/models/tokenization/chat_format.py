@@ -1,6 +1,5 @@
-"""Turns conversations into token ids with one template, whose habits it learns from a short trial conversation."""
+"""Turns conversations into token ids with one template."""
 
-import contextlib
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,13 +8,14 @@ from typing import Any
 import tokenizers
 
 from forest_jax.errors import InputError
+from forest_jax.models.tokenization import messages as forms
 from forest_jax.models.tokenization.chat_template import Messages, render_chat
 from forest_jax.models.tokenization.escaping import Escaper, check_unicode
+from forest_jax.models.tokenization.habits import ANSWER, QUESTION, RESULT, Habits
+from forest_jax.models.tokenization.messages import Message
 
 # These roles' messages come from the operator or the model, who may mean the tokens that they spell.
 _TRUSTED_ROLES = ("system", "developer", "assistant")
-_QUESTION = "Which trial question"
-_ANSWER = "This trial answer"
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,89 +31,125 @@ class ChatFormat:
         self, messages: Messages, variables: Mapping[str, Any], *, parse_special_tokens: bool = False
     ) -> list[int]:
         """The ids of a conversation. Without `parse_special_tokens`, what users, tools and documents spell is text."""
-        reserved = frozenset() if parse_special_tokens else self._reserved
-        prepared = [self._prepare(message, reserved) for message in messages]
-        variables = {**self.named_tokens, **variables}
-        if "documents" in variables:
-            variables["documents"] = self.escaper.escape(variables["documents"], reserved)
-        text = render_chat(self.template, prepared, variables)
+        reserved = frozenset() if parse_special_tokens else self.reserved
+        try:
+            prepared = [self._prepare(message, f"messages[{i}]", reserved) for i, message in enumerate(messages)]
+            variables = self._prepare_variables(variables, reserved)
+        except RecursionError:
+            raise InputError("the messages or the template's variables are nested too deeply") from None
+        arranged = self._arrange(prepared, variables)
+        text = render_chat(self.template, arranged, variables)
+        self._habits.check_nothing_is_dropped(arranged, variables, first=len(prepared) - len(arranged))
         check_unicode(text)
-        return self.escaper.encode(text, reserved)
+        has_results = any(message["role"] == "tool" for message in prepared)
+        return self.escaper.encode(text, reserved | self._around_result if reserved and has_results else reserved)
+
+    @property
+    def shows_tools(self) -> bool:
+        """Whether the model gets to see the variable `tools`."""
+        return self._habits.reads_tools or self._habits.reads_tools_from_system
 
     @functools.cached_property
     def end_of_turn(self) -> int | None:
         """The special token that the template puts right after the assistant's last answer."""
-        token = self._added_token_beside(_ANSWER, is_before=False)
+        token = self._added_token_beside(ANSWER, self._two_turns, is_before=False)
         return token if token is not None and self._added[token].special else None
+
+    @functools.cached_property
+    def reserved(self) -> frozenset[int]:
+        """The special tokens, and those that begin and end turns, which some models do not mark as special."""
+        special = {index for index, token in self._added.items() if token.special}
+        markers = [
+            self._added_token_beside(QUESTION, self._two_turns, is_before=True),
+            self._added_token_beside(QUESTION, self._two_turns, is_before=False),
+            self._added_token_beside(ANSWER, self._two_turns, is_before=False),
+        ]
+        return frozenset(special | {marker for marker in markers if marker is not None})
 
     def awaits_answer(self, tokens: Sequence[int]) -> bool:
         """Whether some tokens end as the template's do when it asks for an answer."""
         return bool(self._answer_header) and list(tokens[-len(self._answer_header) :]) == self._answer_header
 
-    def _prepare(self, message: Mapping[str, Any], reserved: frozenset[int]) -> Mapping[str, Any]:
-        """Give a message's content the form that the template reads, and escape it if it is not trusted."""
-        if message["role"] in _TRUSTED_ROLES:
+    def _prepare(self, given: Mapping[str, Any], where: str, reserved: frozenset[int]) -> Message:
+        """Give a message the form that the template reads, and escape what is not trusted."""
+        message = forms.with_parsed_calls(given, where)
+        if not isinstance(role := message["role"], str):
+            raise InputError(f"{where}.role: must be text, not {role!r:.60}")
+        if role == "developer" and not self._habits.knows_developer:
+            message["role"] = "system"
+        if message.keys() & {"tool_calls", "tool_call_id"} and self._habits.needs_short_ids:
+            message = forms.with_short_ids(message)
+        if "tool_calls" in message:  # arguments often quote a user
+            message["tool_calls"] = self.escaper.escape(message["tool_calls"], reserved)
+        if role == "tool" and reserved:
+            reserved |= self._around_result
+        if role in _TRUSTED_ROLES:
             reserved = frozenset()
-        content = message.get("content")
-        if isinstance(content, list | tuple):
-            texts = [part["text"] for part in content]
-            joined = "".join(text.strip() for text in texts)
-            # A template that joins the parts could complete a token that none of them spells.
-            if self._reads_parts and self.escaper.escape(joined, reserved) == joined:
-                content = [{"type": "text", **part} for part in content]
-            else:
-                content = "\n".join(texts)
-        if isinstance(content, str) and not self._reads_strings and self._reads_parts:
-            content = [{"type": "text", "text": content}]
-        message = {**message, "content": content}
+            if "tool_calls" in message and self._habits.drops_calls:
+                message = forms.with_calls_in_content(message, self.template)
+        message["content"] = self._content(message.get("content"), reserved)
         return self.escaper.escape(message, reserved) if reserved else message
+
+    def _content(self, content: Any, reserved: frozenset[int]) -> Any:
+        if isinstance(content, list | tuple):
+            joined = "".join(part["text"].strip() for part in content)
+            # A template that joins the parts could complete a token that none of them spells.
+            if self._habits.reads_parts and self.escaper.escape(joined, reserved) == joined:
+                return [{"type": "text", **part} for part in content]
+            content = forms.text_of(content)
+        if isinstance(content, str) and not self._habits.reads_strings and self._habits.reads_parts:
+            return [{"type": "text", "text": content}]
+        return content
+
+    def _prepare_variables(self, given: Mapping[str, Any], reserved: frozenset[int]) -> dict[str, Any]:
+        variables = {**self.named_tokens, **given}
+        for key in variables.keys() & {"documents", "tools"}:
+            variables[key] = self.escaper.escape(variables[key], reserved)
+        if isinstance(variables.get("tools"), list) and self._habits.needs_descriptions:
+            variables["tools"] = [forms.with_description(tool) for tool in variables["tools"]]
+        if variables.get("reasoning_effort") is not None:  # most templates have only a switch
+            variables.setdefault("enable_thinking", variables["reasoning_effort"] != "none")
+        return variables
+
+    def _arrange(self, messages: list[Message], variables: Mapping[str, Any]) -> list[Message]:
+        """Give the template the system message that it needs."""
+        roles = [message["role"] for message in messages[:2]]
+        if roles == ["system", "system"] and not self._habits.shows_two_systems:
+            system, *rest = forms.with_one_system_message(messages)
+            messages = [system | {"content": self._content(system["content"], frozenset())}, *rest]
+        if variables.get("tools") and self._habits.reads_tools_from_system:
+            system, *rest = messages if roles[:1] == ["system"] else [self._habits.message("system", ""), *messages]
+            messages = [system | {"tools": forms.tools_as_json(variables["tools"])}, *rest]
+        return messages
+
+    @functools.cached_property
+    def _habits(self) -> Habits:
+        return Habits(self.template, self.named_tokens)
 
     @functools.cached_property
     def _added(self) -> dict[int, tokenizers.AddedToken]:
         return self.backend.get_added_tokens_decoder()
 
     @functools.cached_property
-    def _reserved(self) -> frozenset[int]:
-        """The special tokens, and those that begin and end turns, which some models do not mark as special."""
-        special = {index for index, token in self._added.items() if token.special}
-        markers = [
-            self._added_token_beside(_QUESTION, is_before=True),
-            self._added_token_beside(_QUESTION, is_before=False),
-            self._added_token_beside(_ANSWER, is_before=False),
-        ]
-        return frozenset(special | {marker for marker in markers if marker is not None})
-
-    @functools.cached_property
-    def _reads_strings(self) -> bool:
-        return _QUESTION in self._try([{"role": "user", "content": _QUESTION}])
-
-    @functools.cached_property
-    def _reads_parts(self) -> bool:
-        """Whether it takes a content that is a list of parts, which most templates would print as a list."""
-        text = self._try([{"role": "user", "content": [{"type": "text", "text": _QUESTION}]}])
-        return _QUESTION in text and not any(f"{quote}{_QUESTION}{quote}" in text for quote in "'\"")
+    def _around_result(self) -> frozenset[int]:
+        """The tokens such as `<tool_response>`, with which a tool's result could pass for two."""
+        tokens = [self._added_token_beside(RESULT, self._habits.exchange, is_before=side) for side in (True, False)]
+        return frozenset(token for token in tokens if token is not None)
 
     @functools.cached_property
     def _answer_header(self) -> list[int]:
         """The last two tokens that follow a question."""
-        text = self._try([self._trial_message("user", _QUESTION)], add_generation_prompt=True)
-        header = text.partition(_QUESTION)[2]
+        text = self._habits.trial([self._habits.message("user", QUESTION)], add_generation_prompt=True)
+        header = text.partition(QUESTION)[2]
         return self.backend.encode(header, add_special_tokens=False).ids[-2:]
 
-    def _added_token_beside(self, content: str, *, is_before: bool) -> int | None:
-        """The added token, if any, that only spaces part from one of the trial's messages."""
-        text = self._try([self._trial_message("user", _QUESTION), self._trial_message("assistant", _ANSWER)])
+    @functools.cached_property
+    def _two_turns(self) -> str:
+        return self._habits.trial([self._habits.message("user", QUESTION), self._habits.message("assistant", ANSWER)])
+
+    def _added_token_beside(self, content: str, text: str, *, is_before: bool) -> int | None:
+        """The added token, if any, that only spaces part from one of a trial's messages."""
         before, found, after = text.partition(content)
         touches = before.rstrip().endswith if is_before else after.lstrip().startswith
         lengths = {index: len(token.content) for index, token in self._added.items() if touches(token.content)}
         return max(lengths, key=lengths.__getitem__) if found and lengths else None
-
-    def _trial_message(self, role: str, text: str) -> dict[str, Any]:
-        return {"role": role, "content": text if self._reads_strings else [{"type": "text", "text": text}]}
-
-    def _try(self, messages: Messages, *, add_generation_prompt: bool = False) -> str:
-        """The text of a trial. A template that refuses it teaches nothing, and may still serve real conversations."""
-        with contextlib.suppress(InputError):
-            variables = {**self.named_tokens, "add_generation_prompt": add_generation_prompt}
-            return render_chat(self.template, messages, variables)
-        return ""

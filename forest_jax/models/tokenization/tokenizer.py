@@ -26,7 +26,7 @@ class Tokenizer:
         parts = read_tokenizer(ModelFiles(source)) if isinstance(source, Path) else source
         if parts is None:
             raise InputError(f"{source} has no tokenizer")
-        self._tokenizer, self._named_tokens, self.templates = parts
+        self._tokenizer, self.named_tokens, self.templates = parts
         self._formats: dict[str, ChatFormat] = {}
         self.chat_template = self.templates.get("default")
         self.vocabulary: dict[str, int] = self._tokenizer.get_vocab(with_added_tokens=True)
@@ -37,7 +37,7 @@ class Tokenizer:
         self.added_ids: dict[str, int] = {token.content: i for i, token in self._added.items()}
         # How many characters of a decoded text each added token takes.
         self.added_widths = {i: 0 if token.special else len(token.content) for i, token in self._added.items()}
-        self.eos_id = self.vocabulary.get(self._named_tokens.get("eos_token", ""))
+        self.eos_id = self.vocabulary.get(self.named_tokens.get("eos_token", ""))
 
     @classmethod
     def load(cls, files: ModelFiles) -> "Tokenizer | None":
@@ -72,7 +72,7 @@ class Tokenizer:
     def chat_format(self, template: str) -> ChatFormat:
         """What encodes conversations with a template's text."""
         if template not in self._formats:
-            self._formats[template] = ChatFormat(template, self._tokenizer, self._named_tokens, self._escaper)
+            self._formats[template] = ChatFormat(template, self._tokenizer, self.named_tokens, self._escaper)
         return self._formats[template]
 
     @functools.cached_property
@@ -87,9 +87,9 @@ class Tokenizer:
         strips = self._tokenizer.decoder is not None and self.decode(ids) == "a b" and self.decode(rest) == "b"
         return tuple(first) if strips else ()
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """The text of some ids, without special tokens."""
-        return self._tokenizer.decode(ids, skip_special_tokens=True)
+    def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
+        """The text of some ids."""
+        return self._tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
 
     def token_bytes(self, token: int) -> bytes:
         """The bytes of one token, which may be part of a character. A special token has those of its name."""
