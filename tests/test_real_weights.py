@@ -24,7 +24,7 @@ pytestmark = [pytest.mark.real_weights, pytest.mark.optimised]
 
 ROOT = Path(__file__).parents[1]
 SMALL, MEDIUM = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
-PROMPTS = [entry.prompt for entry in read_prompts(bench._OWN_PROMPTS)[:7]] + ["What is the capital of France?"]
+PROMPTS = [entry.prompt for entry in read_prompts(bench.OWN_PROMPTS)[:7]] + ["What is the capital of France?"]
 GREEDY, SAMPLED = SamplingParams(max_tokens=32), SamplingParams(max_tokens=20, temperature=1)
 QUESTIONS = [
     "Tom has 3 boxes of 12 pencils. He gives 10 pencils to his sister. How many pencils does he have left?",

@@ -41,14 +41,15 @@ _ARMS = ("plain", *_SPECULATIVE)
 _ARM_SECTIONS = {"drafter", "forest"}  # the sections that an arm brings
 _ADDED_PARTS = {"graft", "calibrate"}  # the drafter's keys that a baseline lacks
 _MODEL_TOKENS = 128  # where answers end under --model, since one that loops would run to the end of the context
-_OWN_PROMPTS = Path(__file__).with_name("bench_prompts.jsonl")
+OWN_PROMPTS = Path(__file__).with_name("bench_prompts.jsonl")
 _WARM_UP_PROMPT = "Count upwards from {number} in words, with one remark about each number."
 _WARM_UP = SamplingParams(max_tokens=16)
 _PLOT_TYPES = (".png", ".svg", ".pdf")
 _INSTALL_PLOT = "install forest-jax with the extra [plot]"
 
 
-def _positive(text: str) -> int:
+def positive(text: str) -> int:
+    """The type of a flag that counts something."""
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
     return int(text)
@@ -85,12 +86,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--first-turns", action="store_true", help="time only the first turn of each conversation")
     add("--arms", type=_list_of(_arm), metavar="A,B", help=f"default: {','.join(_ARMS)}; with --with, plain")
     add("--with", dest="others", type=_list_of(str), default=[], metavar="A,B", help="other configs, each as an arm")
-    add("--budgets", type=_list_of(_positive), default=[], metavar="N,M", help="an arm for each of these fixed budgets")
+    add("--budgets", type=_list_of(positive), default=[], metavar="N,M", help="an arm for each of these fixed budgets")
     add("--peer", type=_peer, action="append", default=[], metavar="URL", help="an OpenAI server, or 'transformers'")
     add("--rate", type=_rate, metavar="R", help="Poisson arrivals, R a second; default: whenever there is room")
-    add("--concurrency", type=_list_of(_positive), metavar="N,M", help="default: the config's, if the prompts fill it")
-    add("--nodes-per-request", type=_positive, metavar="N", help="set forest.budget to N times the concurrency")
-    add("--repeats", type=_positive, default=3, metavar="N", help="timed runs of each arm; default: 3")
+    add("--concurrency", type=_list_of(positive), metavar="N,M", help="default: the config's, if the prompts fill it")
+    add("--nodes-per-request", type=positive, metavar="N", help="set forest.budget to N times the concurrency")
+    add("--repeats", type=positive, default=3, metavar="N", help="timed runs of each arm; default: 3")
     add("--output", type=Path, default=Path("bench.json"), metavar="FILE", help="default: bench.json")
     add("--plot", type=Path, metavar="FILE", help="PNG, SVG or PDF; default: a PNG beside the output")
 
@@ -109,7 +110,7 @@ def run(arguments: argparse.Namespace) -> int:
         # Set before the configs are read, a fixed budget keeps off the parts that an automatic one turns on.
         arguments.overrides = [*arguments.overrides, f"forest.budget={arguments.nodes_per_request}"]
     config = settings.read_config(arguments, settings.Demand(max_tokens=_MODEL_TOKENS))
-    files = {path: _read(path, arguments.first_turns) for path in arguments.prompts or [_OWN_PROMPTS]}
+    files = {path: _read(path, arguments.first_turns) for path in arguments.prompts or [OWN_PROMPTS]}
     concurrencies = arguments.concurrency or [min(config.engine.max_concurrency, *map(len, files.values()))]
     others = {name: load_config(name, arguments.overrides) for name in arguments.others}
     _check_prompts(files, max(concurrencies))

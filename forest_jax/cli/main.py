@@ -10,7 +10,7 @@ from importlib.metadata import version
 from types import ModuleType
 from typing import NoReturn
 
-from forest_jax.cli import bench, bench_device, bench_kernels, chat, decode, plan, serve, settings, train
+from forest_jax.cli import bench, bench_device, bench_kernels, bench_serve, chat, decode, plan, serve, settings, train
 from forest_jax.cli.failures import report_failure
 from forest_jax.cli.terminal import LogHandler
 from forest_jax.errors import InputError, nearest
@@ -22,10 +22,11 @@ _COMMANDS = {
     "bench": bench,
     "bench device": bench_device,
     "bench kernels": bench_kernels,
+    "bench serve": bench_serve,
     "plan": plan,
     "train": train,
 }
-_WITHOUT_CONFIG = (bench_device, bench_kernels)
+_WITHOUT_CONFIG = (bench_device, bench_kernels, bench_serve)
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
