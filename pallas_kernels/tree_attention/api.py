@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Shaped
 
 from pallas_kernels import gpus, native
 from pallas_kernels.checks import check_array
-from pallas_kernels.explicit_axes import call_split_like_first
+from pallas_kernels.explicit_axes import call_by_heads, call_split_like_first, explicit_mesh
 from pallas_kernels.tree_attention import int8, reference
 from pallas_kernels.tree_attention.layout import MASKED, Scoring, TreeLayout
 
@@ -78,11 +78,17 @@ def tree_attention(
     if backend not in ("reference", "native") and not int8.is_int8(pages):
         pending = lax.bitcast_convert_type(pending, queries.dtype)
         pages = lax.bitcast_convert_type(pages, queries.dtype)
-    layout = jax.tree.map(jnp.asarray, layout)
-    attend = _implementation(backend)
-    return call_split_like_first(
-        lambda *arrays: attend(*arrays[:-1], scoring, arrays[-1]), queries, pending, pages, layout, sinks
-    )
+    queries, pending, pages, layout = jax.tree.map(jnp.asarray, (queries, pending, pages, layout))
+
+    def attend(*arrays: Any) -> Array:
+        return _implementation(backend)(*arrays[:-1], scoring, arrays[-1])
+
+    if backend == "reference":
+        return call_split_like_first(attend, queries, pending, pages, layout, sinks)
+    # A row in 8 bits ends with the scales of all its heads.
+    groups = 1 if int8.is_int8(pages) else pages.shape[2] // (2 * head_dim)
+    arguments = [(queries, 1), (pending, 1), (pages, 2), (layout, None), (sinks, 0)]
+    return call_by_heads(lambda *arrays: [attend(*arrays)], arguments, [(1, queries)], groups)[0]
 
 
 def unsupported(
@@ -122,15 +128,21 @@ def preferred_backend(device: jax.Device) -> Backend:
     return "gpu" if gpus.backends("attention", device) else "reference"
 
 
+def default_device() -> jax.Device:
+    """The device that an array is made on."""
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
 def _automatic_backend(queries: Array, pages: Array) -> AttentionBackend:
-    """XLA can split only the reference over a mesh, so a kernel needs one device or `shard_map`."""
+    """Over a mesh, a kernel needs `shard_map`, or explicit axes that split the pages by nothing but their heads."""
     if int8.is_int8(pages):
         raise ValueError("an int8 cache is laid out for one back end, so backend must name it")
     meshes = [jax.typeof(array).sharding.mesh for array in (queries, pages)]
-    if any(mesh.size > 1 and not mesh.are_all_axes_manual for mesh in meshes):
+    is_spread = any(mesh.size > 1 and not mesh.are_all_axes_manual for mesh in meshes)
+    if is_spread and not _is_split_by_heads(queries, pages):
         return "reference"
-    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
-    device = chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+    device = default_device()
     preferred = preferred_backend(device)
     candidates: list[Any] = gpus.backends("attention", device) if preferred == "gpu" else [preferred]
     for backend in candidates:
@@ -140,6 +152,16 @@ def _automatic_backend(queries: Array, pages: Array) -> AttentionBackend:
                     native.load()
                 return backend
     return "reference"
+
+
+def _is_split_by_heads(queries: Array, pages: Array) -> bool:
+    """Whether each device has all pages of its own heads, so that a kernel gathers none."""
+    mesh = explicit_mesh((queries, pages))
+    if mesh is None or not mesh.are_all_axes_explicit:
+        return False
+    of_queries, of_pages = (jax.typeof(array).sharding for array in (queries, pages))
+    has_whole_heads = of_pages.shard_shape(pages.shape)[2] % (2 * queries.shape[2]) == 0
+    return has_whole_heads and tuple(of_pages.spec) == (None, None, of_queries.spec[1])
 
 
 def _check_agreement(

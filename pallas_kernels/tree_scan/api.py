@@ -1,13 +1,17 @@
 """The entry points: they check the arguments and call a back end."""
 
+import functools
 from types import ModuleType
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from pallas_kernels import gpus
 from pallas_kernels.checks import check_array
+from pallas_kernels.explicit_axes import call_by_heads
+from pallas_kernels.tree_attention.api import default_device, preferred_backend
 from pallas_kernels.tree_scan import reference
 from pallas_kernels.tree_scan.layout import Operands, Records, ScanLayout
 
@@ -26,7 +30,7 @@ def tree_scan(
     state: Float[Array, "slots heads value_dim key_dim"],
     layout: ScanLayout,
     *,
-    backend: ScanBackend = "reference",
+    backend: ScanBackend | Literal["auto"] = "reference",
 ) -> tuple[Float[Array, "rows heads value_dim"], Records]:
     """Run a linear recurrence down every path of a forest, in float32. The state is only read.
 
@@ -42,7 +46,8 @@ def tree_scan(
         beta: the delta rule's strength. None makes it `u = value`, which is Mamba-2.
         state: float32, after each request's committed tokens.
         layout: the requests and their trees.
-        backend: the implementation. The `_interpret` ones run the Pallas kernels on any device, slowly.
+        backend: the implementation. `auto` is the default device's kernel where that takes the arguments, and else
+            the reference. The `_interpret` ones run the Pallas kernels on any device, slowly.
 
     Returns:
         The outputs, and the records for `commit_scan`.
@@ -51,10 +56,27 @@ def tree_scan(
         ValueError: the arguments disagree, or the back end does not support them.
     """
     _check_operands(queries, keys, values, log_decay, beta)
-    queries, keys, values, log_decay = (_by_head(array) for array in (queries, keys, values, log_decay))
-    if beta is not None:
-        beta = _by_head(beta)
-    _check(state, Records(keys, values, log_decay), layout, backend)
+    backend = _resolve(backend, state)
+    _check(state, Records(*map(_by_head, (keys, values, log_decay))), layout, backend)
+    by_row = [(array, 1) for array in (queries, keys, values, log_decay, beta)]
+    arguments = [(state, 1), (layout, None), *by_row]
+    results = [(1, values), *[(0, None)] * len(Records._fields)]
+    outputs, *records = call_by_heads(functools.partial(_scan, backend), arguments, results, keys.shape[1])
+    return outputs, Records(*records)
+
+
+def _scan(
+    backend: ScanBackend,
+    state: Array,
+    layout: ScanLayout,
+    queries: Array,
+    keys: Array,
+    values: Array,
+    log_decay: Array,
+    beta: Array | None,
+) -> list[Array]:
+    """The outputs, and then the fields of the records."""
+    queries, keys, values, log_decay, beta = jax.tree.map(_by_head, (queries, keys, values, log_decay, beta))
 
     # A row's fault moves to its decay, where only its descendants see it.
     heads_per_key = values.shape[0] // keys.shape[0]
@@ -67,7 +89,7 @@ def tree_scan(
     module, options = _implementation(backend)
     outputs, updates = module.scan(operands, state, layout, **options)
     outputs = jnp.where(layout.is_live[:, None, None], outputs.swapaxes(0, 1), 0)
-    return outputs, Records(operands.keys, updates, log_decay)
+    return [outputs, operands.keys, updates, log_decay]
 
 
 def commit_scan(
@@ -76,17 +98,23 @@ def commit_scan(
     keep: Bool[Array, "rows"],
     layout: ScanLayout,
     *,
-    backend: ScanBackend = "reference",
+    backend: ScanBackend | Literal["auto"] = "reference",
 ) -> Float[Array, "slots heads value_dim key_dim"]:
     """Fold the kept rows, one path from the root for each request, into the state. Donate it to update in place.
 
     The slot of a request without rows is left as it is.
     """
+    backend = _resolve(backend, state)
     _check(state, records, layout, backend)
     check_array("keep", keep, [records.keys.shape[1]], bool)
+    arguments = [(state, 1), (records, 0), (keep, None), (layout, None)]
+    return call_by_heads(functools.partial(_commit, backend), arguments, [(1, state)], records.keys.shape[0])[0]
+
+
+def _commit(backend: ScanBackend, state: Array, records: Records, keep: Array, layout: ScanLayout) -> list[Array]:
     kept = Records(jnp.where(keep[:, None], records.keys, 0), records.updates, jnp.where(keep, records.log_decay, 0))
     module, options = _implementation(backend)
-    return module.commit(kept, state, layout, **options)
+    return [module.commit(kept, state, layout, **options)]
 
 
 def unsupported(backend: ScanBackend, key_dim: int, value_dim: int) -> str | None:
@@ -96,6 +124,20 @@ def unsupported(backend: ScanBackend, key_dim: int, value_dim: int) -> str | Non
     if backend != "reference" and not {key_dim, value_dim} <= set(_PALLAS_HEAD_SIZES):
         return f"the {backend} scan kernel needs head sizes in {_PALLAS_HEAD_SIZES}, not {key_dim} and {value_dim}"
     return gpus.mosaic_problem(backend)
+
+
+def _resolve(backend: ScanBackend | Literal["auto"], state: Array) -> ScanBackend:
+    """XLA cannot split a kernel over automatic axes, so those get the reference."""
+    if backend != "auto":
+        return backend
+    check_array("state", state, ["slots", "heads", "value_dim", "key_dim"])
+    device = default_device()
+    platform = preferred_backend(device)
+    mesh = jax.typeof(state).sharding.mesh
+    if platform not in ("tpu", "gpu") or (mesh.size > 1 and mesh.auto_axes):
+        return "reference"
+    candidates: list[Any] = gpus.backends("scan", device) if platform == "gpu" else [platform]
+    return next((each for each in candidates if not unsupported(each, state.shape[3], state.shape[2])), "reference")
 
 
 def _by_head(array: Float[Array, "rows heads *size"]) -> Float[Array, "heads rows *size"]:

@@ -1,9 +1,12 @@
 """The short causal convolution before the scan. A row reads its ancestors, not its neighbours in the packing."""
 
+import functools
+
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from pallas_kernels.checks import check_array
+from pallas_kernels.explicit_axes import call_by_heads
 from pallas_kernels.tree_scan.layout import ScanLayout
 
 
@@ -29,11 +32,16 @@ def tree_convolution(
     """
     _check(inputs, history, layout)
     check_array("weight", weight, ["kernel_size", inputs.shape[1]])
+    arguments = [(history, 1), (inputs, 1), (weight, 1), (layout, None)]
+    return call_by_heads(functools.partial(_convolve, dtype), arguments, [(1, inputs)], inputs.shape[1])[0]
+
+
+def _convolve(dtype: jnp.dtype | None, history: Array, inputs: Array, weight: Array, layout: ScanLayout) -> list[Array]:
     window = [*_preceding(inputs, history, layout, layout.parent, layout.request, weight.shape[0] - 1), inputs]
     total = jnp.zeros(())
     for place, values in enumerate(window):
         total += values.view(dtype or values.dtype) * weight[place].astype(jnp.float32)
-    return total
+    return [total]
 
 
 def commit_convolution(
@@ -50,14 +58,18 @@ def commit_convolution(
     """
     _check(inputs, history, layout)
     check_array("keep", keep, [inputs.shape[0]], bool)
-    length = taps - 1
+    arguments = [(history, 1), (inputs, 1), (keep, None), (layout, None)]
+    return call_by_heads(functools.partial(_commit, taps - 1), arguments, [(1, history)], inputs.shape[1])[0]
+
+
+def _commit(length: int, history: Array, inputs: Array, keep: Array, layout: ScanLayout) -> list[Array]:
     row = jnp.arange(inputs.shape[0])
     request = jnp.arange(layout.slot.shape[0])
     leaf = jnp.where(keep & layout.is_live & (layout.request == request[:, None]), row, -1).max(1)
     newest = _preceding(inputs, history, layout, leaf, request, length)
     first = jnp.where(jnp.diff(layout.offsets) > 0, layout.slot * length, history.shape[0])
     places = (first + jnp.arange(length)[:, None]).ravel()
-    return history.at[places].set(jnp.concatenate(newest), mode="drop")
+    return [history.at[places].set(jnp.concatenate(newest), mode="drop")]
 
 
 def _check(inputs: Array, history: Array, layout: ScanLayout) -> None:
