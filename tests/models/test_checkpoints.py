@@ -47,6 +47,18 @@ def test_stacked_experts_equal_split_ones(name, tmp_path):
     assert_same_weights(write_model(tmp_path / "a", CONFIGS[name]), write_model(tmp_path / "b", CONFIGS[name], stacked))
 
 
+@pytest.mark.parametrize(
+    "rename",
+    [lambda name: name.removeprefix("model."), lambda name: name.replace("model.embed_tokens", "lm_head")],
+    ids=["without_its_head", "under_the_heads_name"],
+)
+def test_other_names_that_transformers_loads(tmp_path, rename):
+    config = CONFIGS["dense"] | {"tie_word_embeddings": True}
+    tensors = random_tensors(config)
+    renamed = {rename(name): tensor for name, tensor in tensors.items()}
+    assert_same_weights(write_model(tmp_path / "usual", config, tensors), write_model(tmp_path / "b", config, renamed))
+
+
 def test_the_vision_tower_and_the_built_in_drafter_are_left_alone(tmp_path):
     extra = dict.fromkeys(["mtp.fc.weight", "model.visual.blocks.0.attn.qkv.weight"], np.zeros(3, np.int8))
     assert_same_weights(

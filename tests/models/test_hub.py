@@ -312,7 +312,7 @@ def test_the_shards_that_the_index_names_are_downloaded_together(hub, tmp_path):
 @pytest.mark.parametrize(
     ("shard", "message"),
     [
-        (None, "and no pytorch_model.bin. Weights in several pickles are not read"),
+        (None, "and no pytorch_model.bin"),
         ("lost.safetensors", "lost.safetensors of someone/model .* the hub has no such file"),
         ("../other.safetensors", "which is outside it"),
     ],
@@ -428,6 +428,21 @@ def write_pickled(folder):
 def test_a_pickle_alone_is_downloaded_and_then_loads_with_the_hub_down(hub, restart, tmp_path):
     (write_pickled(tmp_path / "model") / WEIGHTS).unlink()
     hub.publish(MODEL, tmp_path / "model")
+    fetch()
+    hub.interfere = lambda request: (503, {})
+    restart()
+    assert_same_weights(load_model(MODEL), write_model(tmp_path / "whole", CONFIGS["dense"]))
+
+
+def test_several_pickles_are_downloaded_and_then_load_with_the_hub_down(hub, restart, tmp_path):
+    torch, tensors = pytest.importorskip("torch"), random_tensors(CONFIGS["dense"])
+    folder = Path(write_model(tmp_path / "model", CONFIGS["dense"], tensors))
+    (folder / WEIGHTS).unlink()
+    places = {name: f"pytorch_model-{place % 2}.bin" for place, name in enumerate(tensors)}
+    for file in set(places.values()):
+        torch.save({name: torch.tensor(tensors[name]) for name in tensors if places[name] == file}, folder / file)
+    (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": places}))
+    hub.publish(MODEL, folder)
     fetch()
     hub.interfere = lambda request: (503, {})
     restart()

@@ -109,7 +109,11 @@ def open_checkpoint(folder: Path, architecture: Architecture) -> Checkpoint:
     )
     in_use = [prefix for prefix in names.prefixes if any(name.startswith(f"{prefix}.layers.") for name in stored)]
     names = replace(names, prefixes=(in_use[0] if in_use else names.prefixes[0],))
+    if not in_use and f"{names.embedding}.weight" in stored:  # saved from the model without its head
+        stored = {name if name == HEAD_WEIGHT else f"{names.prefixes[0]}.{name}": each for name, each in stored.items()}
     is_declared_tied = architecture.tied_head
+    if is_declared_tied and HEAD_WEIGHT in stored and names.embedding_weight not in stored:
+        stored[names.embedding_weight] = stored.pop(HEAD_WEIGHT)  # safetensors keeps either name of a shared tensor
     has_head = HEAD_WEIGHT in stored
     architecture = replace(architecture, tied_head=is_declared_tied and not has_head, names=names)
     expected = expected_tensors(architecture)

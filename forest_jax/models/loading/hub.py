@@ -26,6 +26,7 @@ _SETTINGS = (
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 PICKLE = "pytorch_model.bin"  # read only where there are no safetensors
+_PICKLE_INDEX = "pytorch_model.bin.index.json"
 TEXT_TENSORS = TensorNames().wanted  # for files whose family is not known
 
 
@@ -50,10 +51,14 @@ class ModelFiles:
             snapshot.fetch([_INDEX])
         names = weight_files(self.folder, tensors)
         # The cache may hold a pickle that another program fetched, though the commit has safetensors too.
-        if names in ([_WEIGHTS], [PICKLE]) and (has_safetensors := snapshot.has(_WEIGHTS)) is not None:
+        is_unsettled = names == [_WEIGHTS] or any(map(is_pickle, names))
+        if is_unsettled and (has_safetensors := snapshot.has(_WEIGHTS)) is not None:
             names = [_WEIGHTS if has_safetensors else PICKLE]
         if names == [PICKLE] and snapshot.has(PICKLE) is False:
-            return self.folder  # its reader says that there are no weights
+            if not snapshot.has(_PICKLE_INDEX):
+                return self.folder  # its reader says that there are no weights
+            snapshot.fetch([_PICKLE_INDEX])
+            names = weight_files(self.folder, tensors)
         snapshot.fetch(names)
         if _has_weights(self.folder):
             Note.of_revision(snapshot.model, self.revision).write(snapshot.commit)
@@ -92,15 +97,19 @@ def _has_weights(folder: Path) -> bool:
 
 def weight_files(folder: Path, tensors: re.Pattern[str]) -> list[str]:
     """The names of the files that hold these tensors, whether or not they are there yet."""
-    index = folder / _INDEX
-    if (folder / _WEIGHTS).exists():
-        return [_WEIGHTS]
-    if not index.exists():
-        return [PICKLE if (folder / PICKLE).exists() else _WEIGHTS]
+    first = next((name for name in (_WEIGHTS, _INDEX, PICKLE, _PICKLE_INDEX) if (folder / name).exists()), _WEIGHTS)
+    if first in (_WEIGHTS, PICKLE):
+        return [first]
+    index = folder / first
     places = read_json(index).get("weight_map")
     if not isinstance(places, dict):
         raise InputError(f"{index} has no weight_map from tensors to files")
     return sorted({str(file) for tensor, file in places.items() if tensors.match(tensor)})
+
+
+def is_pickle(name: str) -> bool:
+    """Whether a file of weights is from `torch.save`."""
+    return name.endswith(".bin")
 
 
 def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:

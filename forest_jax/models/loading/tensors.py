@@ -8,7 +8,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from forest_jax.errors import InputError, first_line
-from forest_jax.models.loading.hub import PICKLE, TEXT_TENSORS, weight_files
+from forest_jax.models.loading.hub import PICKLE, TEXT_TENSORS, is_pickle, weight_files
 from forest_jax.models.loading.quantized_tensors import QuantizedTensor, join_quantized
 from forest_jax.models.loading.stored import FLOAT_TYPES
 from forest_jax.models.loading.stored import Held as Held
@@ -49,15 +49,12 @@ def list_tensors(
 def _files(folder: Path, tensors: re.Pattern[str]) -> list[Path]:
     names = weight_files(folder, tensors)
     if names == ["model.safetensors"] and not (folder / names[0]).exists():
-        raise InputError(
-            f"{folder} has no model.safetensors or model.safetensors.index.json, and no {PICKLE}."
-            " Weights in several pickles are not read; convert them to safetensors"
-        )
+        raise InputError(f"{folder} has no model.safetensors or model.safetensors.index.json, and no {PICKLE}")
     return [folder / name for name in names]
 
 
 def _read_header(file: Path) -> Iterator[Stored]:
-    if file.name == PICKLE:
+    if is_pickle(file.name):
         yield from (Stored(name, file, *entry) for name, entry in read_torch_file(file).items())
         return
     # The library validates the file, but it neither tells where a tensor lies nor reads FP8 into NumPy.
