@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from forest_jax.errors import InputError
-from pallas_kernels.files import replace_file
+from pallas_kernels.files import naming, replace_file
 
 
 class DamagedLineError(InputError):
@@ -58,11 +58,17 @@ def appending(path: Path) -> Iterator[Callable[[Any], None]]:
 
     A record survives a kill as soon as it is added, and a power cut once the block has ended.
     """
-    with path.open("ab") as stream:
+    stream = path.open("ab")
 
-        def append(record: Any) -> None:
+    def append(record: Any) -> None:
+        with naming(path):
             stream.write(to_line(record).encode())
             stream.flush()
 
+    try:
         yield append
-        os.fsync(stream.fileno())
+        with naming(path):
+            os.fsync(stream.fileno())
+    finally:
+        with naming(path):
+            stream.close()  # which tries a failed write again

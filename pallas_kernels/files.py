@@ -3,6 +3,7 @@
 import contextlib
 import os
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 
 
@@ -21,19 +22,27 @@ def make_writable(folder: Path) -> bool:
     return os.access(folder, os.W_OK)
 
 
+@contextlib.contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Put this path in an `OSError`. A failed write names no file by itself."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = str(path)
+        raise
+
+
 def replace_file(path: Path, content: bytes) -> None:
     """Write a file whole or not at all. An existing file keeps its permissions, and a link stays a link."""
     path = path.resolve()
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")  # several hosts may share the folder
     try:
-        partial.touch(path.stat().st_mode & 0o777 if path.exists() else 0o666)
-        with partial.open("wb") as stream:
-            stream.write(content)
-            stream.flush()
-            os.fsync(stream.fileno())
-        partial.replace(path)
-    except OSError as error:
-        error.filename = str(path)  # a failed write names no file, and a failed open the partial one
-        raise
+        with naming(path):
+            partial.touch(path.stat().st_mode & 0o777 if path.exists() else 0o666)
+            with partial.open("wb") as stream:
+                stream.write(content)
+                stream.flush()
+                os.fsync(stream.fileno())
+            partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from forest_jax.errors import InputError
-from pallas_kernels.files import replace_file
+from pallas_kernels.files import naming, replace_file
 
 
 def check_writable(outputs: dict[str, Path | None], inputs: Iterable[Path | None]) -> None:
@@ -32,10 +32,10 @@ def write_text(path: Path, text: str) -> None:
     content = text.encode(errors="backslashreplace")  # in JSON, that is also the escape for a lone surrogate
     if is_standard_output(path):
         # Opened again by name, it would get an offset of its own and overwrite what is printed.
-        with os.fdopen(os.dup(1), "wb") as stream:
+        with naming(path), os.fdopen(os.dup(1), "wb") as stream:
             stream.write(content)
     elif is_stream(path):
-        with path.open("ab") as stream:
+        with naming(path), path.open("ab") as stream:
             stream.write(content)
     else:
         replace_file(path, content)

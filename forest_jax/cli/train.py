@@ -1,6 +1,8 @@
 """Train a drafter, or fit Graft or TreeGraft, for the config's target."""
 
 import argparse
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -51,7 +53,7 @@ def run(arguments: argparse.Namespace) -> int:
     config = settings.settle(arguments, config, DEMAND)
     prompts = [entry.prompt for entry in entries]
     params = [entry.params for entry in entries]
-    with ProgressDisplay() as progress:
+    with _resumable(arguments.output), ProgressDisplay() as progress:
         if family in fitters:
             message = fitters[family](config, prompts, params, arguments.output, progress)
         else:
@@ -61,6 +63,17 @@ def run(arguments: argparse.Namespace) -> int:
             message = f"Wrote the drafter. To use it: drafter.kind={kind} drafter.model={arguments.output}"
     say(message)
     return 0
+
+
+@contextlib.contextmanager
+def _resumable(output: Path) -> Iterator[None]:
+    """Say where a write failed, and how to go on."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = error.filename or str(output)
+        error.add_note("make room, and the same command goes on from what is saved")
+        raise
 
 
 def _report(summary: "Summary") -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import numbers
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -94,9 +95,13 @@ def grow(
         threshold: no candidate is chosen whose path is less likely than this, even if budget is left.
 
     Raises:
-        ValueError: an array has the wrong shape or dtype.
+        ValueError: an array has the wrong shape or dtype, or a number is out of range.
     """
     check_pool(pool)
+    if not isinstance(budget, numbers.Integral) or budget < 0:
+        raise ValueError(f"budget must be an integer from 0, not {budget!r}")
+    if not threshold >= 0:
+        raise ValueError(f"threshold is a probability, and cannot be {threshold}")
     requests = pool.token.shape[0]
     if room is None:
         room = jnp.full(requests, pool.max_depth)

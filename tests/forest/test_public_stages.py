@@ -50,6 +50,8 @@ WRONG_CALLS = {
     "pool.token has shape (3,), not (requests, candidates)": lambda: grow(jax.tree.map(lambda a: a[0], POOL), 2),
     "pool.priority has shape (3,), not (1, 3)": lambda: grow(dataclasses.replace(POOL, priority=np.zeros(3)), 2),
     "pool.parent is a list, not an array": lambda: forest_of(dataclasses.replace(POOL, parent=[[-1, -1, 1]])),
+    "budget must be an integer from 0, not 1.5": lambda: grow(POOL, 1.5),
+    "threshold is a probability, and cannot be -1.0": lambda: grow(POOL, 2, threshold=-1.0),
     "room has shape (2,), not (1,)": lambda: grow(POOL, 2, np.array([1, 1])),
     "chosen has dtype int32, but must hold booleans": lambda: pack(POOL, np.array([[0, 1, 2]]), *ANCHORS, 4),
     "anchor_position has shape (), not (1,)": lambda: pack(POOL, CHOSEN, ANCHORS[0], 5, 4),

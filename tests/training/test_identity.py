@@ -2,11 +2,12 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 from pydantic import create_model
 
-from forest_jax import SamplingParams
+from forest_jax import SamplingParams, json_lines
 from forest_jax.cli import prompts
 from forest_jax.engine import setup
 from forest_jax.training import identity
@@ -136,3 +137,14 @@ def test_a_setting_that_training_cannot_honour_is_refused(train, tmp_path, capsy
     (tmp_path / "in.jsonl").write_text(json.dumps({"prompt": "a", key: "1"}))
     assert train("out", "training={}", family=family) == 2
     assert f"has no use for {key}" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_full_disk_names_the_file_and_how_to_go_on(train, monkeypatch, capsys):
+    def write_an_answer(*_):
+        with json_lines.appending(Path("/dev/full")) as append:
+            append({"index": 0})
+
+    monkeypatch.setattr(setup, "load_target", write_an_answer)
+    assert train("out") == 1
+    assert "cannot write /dev/full: No space left on device; make room, and the same" in capsys.readouterr().err
