@@ -51,8 +51,7 @@ class RetrievalDrafter(Drafter):
         # A copy is no draw, and cannot follow an earlier request's output.
         can_copy = not (self.beam.draws or state.table.shares_outputs)
         searched = replace(self.beam, depth=min(self.searched_levels, self.beam.depth)) if can_copy else self.beam
-        first = children(jnp.full((len(batch.length), 1, 1), -1))
-        pool = search(searched, batch, first, expand, None, unroll="all")
+        pool = search(searched, batch, None, expand, None, unroll="all")
         if searched.depth < self.beam.depth:
             pool = with_copy(pool, self.beam, batch, children, self.max_ngram)
         return pool, state

@@ -132,7 +132,7 @@ class Frontier(NamedTuple):
 def search(
     beam: Beam,
     batch: Batch,
-    first: Edges,
+    first: Edges | None,
     expand: Callable[[Carry, Frontier], tuple[Edges, Carry]],
     carry: Carry,
     shards: TensorParallel = WHOLE,
@@ -147,7 +147,8 @@ def search(
         beam: the search's settings.
         batch: the batch that `draft` was given, or a `dataclasses.replace` of it. Calibration and the automatic
             budget reach the search through it.
-        first: the anchors' children, of shape `[requests, 1, children]`.
+        first: the anchors' children, of shape `[requests, 1, children]`. With None, `expand` gives them too, and must
+            take a frontier of any width. A loop then runs them as one more level, which saves compiling it twice.
         expand: takes the carry and a frontier, and returns the frontier's children, of shape
             `[requests, width, children]`, and the next carry. It is traced once, and runs until every request stops.
         carry: any pytree that `expand` needs from level to level, such as the nodes' hidden states.
@@ -169,7 +170,8 @@ def search(
     def step(state: tuple[Pool, Frontier, Carry]) -> tuple[Pool, Frontier, Carry]:
         pool, frontier, carry = state
         edges, carry = expand(carry, frontier)
-        offset = first_level + (frontier.depth - 1) * beam.offered
+        # The anchors' level is padded like the others, and the next one overwrites that padding.
+        offset = jnp.where(frontier.depth > 0, first_level + (frontier.depth - 1) * beam.offered, 0)
         level, frontier = descend(frontier, edges, offset, beam.offered)
         pool = jax.tree.map(lambda whole, part: lax.dynamic_update_slice_in_dim(whole, part, offset, 1), pool, level)
         return pool, frontier, carry
@@ -181,30 +183,46 @@ def search(
     def unrolled_step(_: Array, state: tuple[Pool, Frontier, Carry]) -> tuple[Pool, Frontier, Carry]:
         return step(state) if unroll == "all" else lax.cond(goes_on(state), step, lambda state: state, state)
 
-    pool, frontier = descend(_anchors(batch, beam.depth), first, 0, first_level)
+    is_unrolled = unroll != "loop" and mode_of(batch).avoids_loops
+    if first is None and not (is_unrolled or beam.draws) and beam.depth > 1 and first_level <= beam.offered:
+        unused = _unused_pool(beam, batch, first_level + (beam.depth - 1) * beam.offered)
+        pool, _, _ = lax.while_loop(goes_on, step, (unused, _anchors(batch, beam.depth, beam.width), carry))
+        return pool
+
+    anchors = _anchors(batch, beam.depth, 1)
+    if first is None:
+        first, carry = expand(carry, anchors)
+    pool, frontier = descend(anchors, first, 0, first_level)
     if beam.depth == 1:
         return pool
     start = (_with_unused_places(pool, (beam.depth - 1) * beam.offered), frontier, carry)
-    if unroll != "loop" and mode_of(batch).avoids_loops:
+    if is_unrolled:
         pool, _, _ = lax.fori_loop(1, beam.depth, unrolled_step, start, unroll=True)
     else:
         pool, _, _ = lax.while_loop(goes_on, step, start)
     return pool
 
 
-def _anchors(batch: Batch, max_depth: int) -> Frontier:
-    """The frontier that a search starts from."""
+def _anchors(batch: Batch, max_depth: int, width: int) -> Frontier:
+    """The frontier that a search starts from, padded to `width`."""
     requests = batch.room.shape[0]
-    zero = jnp.zeros((requests, 1), jnp.int32)
+    zero = jnp.zeros((requests, width), jnp.int32)
+    is_live = (batch.room[:, None] > 0) & (jnp.arange(width) == 0)
     return Frontier(
         depth=jnp.int32(0),
         size=(batch.room > 0).astype(jnp.int32),
         token=zero,
         origin=zero,
-        path=jnp.full((requests, 1, max_depth), -1, jnp.int32),
-        priority=jnp.where(batch.room > 0, jnp.float32(0), -jnp.inf)[:, None],
+        path=jnp.full((requests, width, max_depth), -1, jnp.int32),
+        priority=jnp.where(is_live, jnp.float32(0), -jnp.inf),
         candidate=zero - 1,
     )
+
+
+def _unused_pool(beam: Beam, batch: Batch, places: int) -> Pool:
+    token = jnp.zeros((len(batch.room), places), jnp.int32)
+    zero = token.astype(jnp.float32)
+    return AnnotatedPool(token, token - 1, zero - jnp.inf, beam.depth, None if calibration_of(batch) is None else zero)
 
 
 def _with_unused_places(pool: Pool, places: int) -> Pool:
