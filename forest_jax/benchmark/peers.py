@@ -128,7 +128,7 @@ class ServerPeer(Peer):
         """The route and the body that ask for a prompt's completion."""
         body = params.model_dump(exclude_defaults=True, exclude={"structured_outputs"})
         if params.structured_outputs is not None:
-            body |= _as_servers_spell(params.structured_outputs)
+            body |= as_servers_spell(params.structured_outputs)
         # A server's defaults may differ from ours, so the usual keys are always sent.
         body |= params.model_dump(include={"temperature", "top_p", "max_tokens"})
         body |= {"model": self._model, "stream": True, "stream_options": {"include_usage": True}}
@@ -166,7 +166,7 @@ class ServerPeer(Peer):
             raise InputError(f"--peer {self.name}: {first_line(error)}") from None
 
 
-def _as_servers_spell(form: StructuredOutputs) -> dict[str, Any]:
+def as_servers_spell(form: StructuredOutputs) -> dict[str, Any]:
     """OpenAI's key where it can say all of this, since more servers know it, and else vLLM's."""
     keys = form.model_dump(exclude_defaults=True)
     if keys.keys() == {"json_object"}:

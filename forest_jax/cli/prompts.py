@@ -78,10 +78,15 @@ def read_first_turns(path: Path) -> list[Entry]:
     return entries
 
 
-def asks_for(key: str, entries: Sequence[Entry], defaults: SamplingParams) -> bool:
-    """Whether a sampling key is other than None for some entry. Without entries, the config's `defaults` decide."""
+def values_of(key: str, entries: Sequence[Entry], defaults: SamplingParams) -> list[Any]:
+    """A sampling key's value for each entry. Without entries, there is only that of the config's `defaults`."""
     sources = [entry.params if entry.params and key in entry.params.model_fields_set else defaults for entry in entries]
-    return any(getattr(params, key) is not None for params in sources or [defaults])
+    return [getattr(params, key) for params in sources or [defaults]]
+
+
+def asks_for(key: str, entries: Sequence[Entry], defaults: SamplingParams) -> bool:
+    """Whether one of those values is not None."""
+    return any(value is not None for value in values_of(key, entries, defaults))
 
 
 def _entry_at(line: int, record: Any) -> tuple[Entry, list[str]]:

@@ -33,8 +33,15 @@ _TEXT_KEYS = (
     "drafter.revision",
     "training.backbone",
     "sampling.stop",
+    "sampling.cache_salt",
     "chat.template_file",
     "chat.template_name",
+)
+# So is one of these, even if it begins as a list or a quotation does.
+_PATTERN_KEYS = tuple(
+    f"sampling.{prefix}{form}"
+    for prefix in ("guided_", "structured_outputs.")
+    for form in ("regex", "grammar", "whitespace_pattern")
 )
 _OF_RETRIEVAL = ("max_ngram", "successors", "table", "share_outputs")
 # These describe the drafter and the load, and not the search, so they stay when a method is applied.
@@ -55,7 +62,8 @@ class _Override(NamedTuple):
         key, equals, text = override.partition("=")
         if not equals or not key:
             raise InputError(f"{override!r} is not of the form key.path=value")
-        if key in _TEXT_KEYS and text != "null" and not text.startswith(("[", '"', "'")):
+        is_text = key in _PATTERN_KEYS or (key in _TEXT_KEYS and not text.startswith(("[", '"', "'")))
+        if is_text and text != "null":
             return cls(key, text)
         try:
             return cls(key, load_yaml(text))

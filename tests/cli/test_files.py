@@ -79,6 +79,10 @@ def test_overrides(tmp_path):
         ("\n", "a"),
     ]
     assert load("chat.variables.enable_thinking=false").chat.variables == {"enable_thinking": False}
+    assert load("sampling.cache_salt=007").sampling.cache_salt == "007"
+    for key in ("guided_regex", "structured_outputs.regex"):
+        for regex in ("[0-9]", "a #b", '"[a-z]+"', "1"):
+            assert load(f"sampling.{key}={regex}").sampling.structured_outputs.regex == regex
 
 
 def test_an_empty_kind_does_not_turn_the_drafter_off():
