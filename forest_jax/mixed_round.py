@@ -6,77 +6,48 @@ a decoding round, and then the chunks as they would in a prefill.
 
 import functools
 from dataclasses import replace
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from forest_jax.drafters.protocol import Drafter, Verified
 from forest_jax.forest.acceptance import Accepted
 from forest_jax.forest.batch import Batch
-from forest_jax.forest.packing import Forest, join_forests, pack_known
+from forest_jax.forest.packing import join_forests, pack_known
 from forest_jax.models.cache import Cache, Layout, Pending
 from forest_jax.models.decoder import Decoder
 from forest_jax.preflattened import Preflattened
-from forest_jax.round import (
-    Bucket,
-    Call,
-    Extras,
-    Models,
-    RoundOutput,
-    State,
-    advance,
-    allowed,
-    make_trees,
-    sample_and_accept,
-    score,
-    with_trees,
-)
+from forest_jax.round import Call, Checked, Models, Part, RoundOutput, State, advance, sample_and_accept, score
 
 
-class Part(NamedTuple):
-    """The requests that decode, or those that read their prompts, with their own rows."""
+def verify_mixed_round(models: Models, cache: Cache, trees: Part, reading: Batch, rows: int, call: Call) -> Checked:
+    """`verify_round` for the requests that decode and those that read their prompts."""
+    chunks = call("pack", pack_known, reading.text, reading.cached, reading.length, rows)
+    parts = (trees, Part(reading, chunks))
+    return Checked(parts, *call("verify", verify_together, models.target, cache, parts, models.vocab_size, models.taps))
 
-    batch: Batch
-    forest: Forest
 
-
-def run_mixed_round(
-    models: Models,
-    state: State,
-    decoding: Batch,
-    reading: Batch,
-    bucket: Bucket,
-    extras: Extras,
-    call: Call,
-    shard: Any,
-) -> tuple[State, RoundOutput]:
-    """`run_round` for two batches. The output has the lanes of the first, and then those of the second."""
-    state, trees = make_trees(models, state, decoding, bucket, call)
-    chunks = call("pack", pack_known, reading.text, reading.cached, reading.length, bucket.rows)
-    parts = (Part(decoding, trees.forest), Part(reading, chunks))
-    verified, pending, layout = call(
-        "verify", verify_together, models.target, state.cache, parts, models.vocab_size, models.taps
-    )
-
+def finish_mixed_round(
+    models: Models, state: State, checked: Checked, call: Call
+) -> tuple[State, Accepted, RoundOutput]:
+    """`finish_round` for both. The paths are the trees', and the output has their lanes and then the chunks'."""
+    parts, verified, pending, _, layout = checked
     accepted = []
     outputs = []
-    for (batch, forest), own, first_lane in zip(parts, verified, (0, bucket.requests), strict=True):
-        own = allowed(own, forest, extras, call, shard, first_lane)
+    for (batch, forest), own in zip(parts, verified, strict=True):
         paths, output = call("accept", sample_and_accept, batch, forest, own)
         accepted.append(paths)
         outputs.append(output)
-
     state = call("commit", commit_together, models.drafter, state, parts, layout, verified, pending, accepted)
-    return state, with_trees(_one_after_another(*outputs), trees, accepted[0], extras)
+    return state, accepted[0], _one_after_another(*outputs)
 
 
 @functools.partial(jax.jit, static_argnames=("vocab_size", "taps"))
 def verify_together(
     target: Preflattened[Decoder], cache: Cache, parts: tuple[Part, Part], vocab_size: int, taps: tuple[int, ...]
-) -> tuple[tuple[Verified, Verified], Pending, Layout]:
-    """One pass over the rows of both parts, and what it computed for each."""
+) -> tuple[tuple[Verified, Verified], Pending, Float[Array, "rows hidden"], Layout]:
+    """One pass over the rows of both parts, what it computed for each, and the chunks' last stream."""
     trees, chunks = parts
     forest = join_forests(trees.forest, chunks.forest)
     by_request = [(batch.page_table, batch.slot, batch.cached) for batch, _ in parts]
@@ -87,7 +58,7 @@ def verify_together(
     row = jnp.arange(len(trees.forest.token), dtype=jnp.int32)
     scored = jnp.where(row < first, row, first + chunks.forest.anchor[row - first])
     live = first + (chunks.forest.anchor >= 0).sum()
-    whole, pending = score(target.value, cache, forest.token, layout, scored, live, vocab_size, taps)
+    whole, pending, hidden = score(target.value, cache, forest.token, layout, scored, live, vocab_size, taps)
 
     def after_trees(values: Array, count: int) -> Array:
         return values[first + jnp.arange(count)]
@@ -97,7 +68,7 @@ def verify_together(
     if whole.taps is not None:
         of_trees = replace(of_trees, taps=whole.taps[: len(row)])
         of_chunks = replace(of_chunks, taps=after_trees(whole.taps, len(forest.token)))
-    return (of_trees, of_chunks), pending, layout
+    return (of_trees, of_chunks), pending, after_trees(hidden, len(forest.token)), layout
 
 
 @functools.partial(jax.jit, donate_argnames="state")

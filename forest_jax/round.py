@@ -1,7 +1,7 @@
 """One round: draft, grow, pack, verify, accept, commit.
 
-Each stage is a pure function. The engine compiles a whole round into one program, and runs the stages one by one only
-to time them or to ask a caller's constraint. Each is jitted too, so that programs with the same shapes share its trace.
+Each stage is a pure function. The engine compiles a whole round into one program, unless the host must act between two
+stages. Each is jitted too, so that it can be timed, and so that programs with the same shapes share its trace.
 On a mesh, each device runs this same code on its own part of the requests and the weights.
 """
 
@@ -20,7 +20,6 @@ from forest_jax.forest.batch import Batch, mode_of, thresholds_of
 from forest_jax.forest.growth import AnnotatedPool, Pool, chance_of, grow
 from forest_jax.forest.packing import AnnotatedForest, Forest, candidate_paths, has_draws, pack, pack_known
 from forest_jax.forest.pricing import DraftStats, grow_above_floor
-from forest_jax.forest.sampling.masking import Masks, constrain
 from forest_jax.forest.sampling.rejection import choose_by_rejection
 from forest_jax.forest.sampling.sampler import Logprobs, choose, choose_along_paths, logprobs
 from forest_jax.forest.slots import Slots
@@ -79,12 +78,10 @@ class Bucket(NamedTuple):
         """A mixed round has one batch of requests that decode, and one of requests that read their prompts."""
         return 2 if self.is_mixed else 1
 
-
-class Extras(NamedTuple):
-    """What few rounds need: the caller's constraints, and the trees for a trace."""
-
-    masks: Masks | None = None
-    traced: bool = False
+    @property
+    def scored_rows(self) -> int:
+        """The rows that get logits: those of the trees, and then one for each chain of known tokens."""
+        return self.tree_rows + (self.requests if self.is_mixed else 0)
 
 
 class Grown(NamedTuple):
@@ -107,6 +104,13 @@ class RoundOutput(NamedTuple):
     grown: Grown | None = None
 
 
+class Drafted(NamedTuple):
+    """The pools, and the token and the position of each anchor."""
+
+    pool: Pool
+    anchors: tuple[Array, Array]
+
+
 class Trees(NamedTuple):
     """A round's forest, and what it was grown from."""
 
@@ -117,55 +121,70 @@ class Trees(NamedTuple):
     stats: DraftStats | None
 
 
+class Part(NamedTuple):
+    """A batch with its own rows."""
+
+    batch: Batch
+    forest: Forest
+
+
+class Checked(NamedTuple):
+    """What the target's pass leaves for `accept` and `commit`. A mixed round has two parts, and any other has one.
+
+    Attributes:
+        verified: for each part.
+        hidden: the last part's residual stream after the last layer.
+        layout: of all rows, if there are two parts.
+    """
+
+    parts: tuple[Part, ...]
+    verified: tuple[Verified, ...]
+    pending: Pending
+    hidden: Float[Array, "rows hidden"]
+    layout: Layout | None = None
+
+
 def call_stage(name: str, stage: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """The `Call` that only calls."""
     return stage(*args, **kwargs)
 
 
-def run_round(
-    models: Models, state: State, batch: Batch, bucket: Bucket, extras: Extras, call: Call = call_stage, shard: Any = 0
-) -> tuple[State, RoundOutput]:
-    """Advance every request: by a chunk of its prompt, by one token, or by an accepted path and one token more.
-
-    `call` runs each stage. `shard` is this device's place on the mesh's `data` axis, which only constraints need.
-    """
-    trees = None
-    if bucket.budget:
-        state, trees = make_trees(models, state, batch, bucket, call)
-        forest = trees.forest
-    else:
-        forest = call("pack", pack_known, batch.text, batch.cached, batch.length, bucket.rows)
-
-    verified, pending = call(
-        "verify", verify, models.target, state.cache, batch, forest, models.vocab_size, models.taps
-    )
-    accepted, output = call("accept", sample_and_accept, batch, forest, allowed(verified, forest, extras, call, shard))
-    state = call("commit", commit, models.drafter, state, batch, forest, verified, pending, accepted)
-    return state, output if trees is None else with_trees(output, trees, accepted, extras)
-
-
-def make_trees(models: Models, state: State, batch: Batch, bucket: Bucket, call: Call) -> tuple[State, Trees]:
-    """The first three stages: draft, grow and pack."""
+def draft_pools(models: Models, state: State, batch: Batch, bucket: Bucket, call: Call) -> tuple[State, Drafted]:
+    """Draft. Here and below, `call` runs each stage."""
     nodes = bucket.budget // bucket.requests
     pool, drafter_state, anchors = call("draft", draft, models.drafter, state.drafter, batch, nodes, state.cache)
+    return state._replace(drafter=drafter_state), Drafted(pool, anchors)
+
+
+def grow_trees(drafted: Drafted, batch: Batch, bucket: Bucket, call: Call) -> Trees:
+    """Grow and pack."""
+    pool, anchors = drafted
     chosen, stats = _grow(call, pool, batch, bucket)
     forest = call("pack", pack, pool, chosen, *anchors, bucket.tree_rows)
-    return state._replace(drafter=drafter_state), Trees(forest, pool, chosen, anchors, stats)
+    return Trees(forest, pool, chosen, anchors, stats)
 
 
-def allowed(
-    verified: Verified, forest: Forest, extras: Extras, call: Call, shard: Any, first_lane: int = 0
-) -> Verified:
-    """The target's logits without the tokens that the callers' constraints forbid."""
-    if extras.masks is None:
-        return verified
-    logits = call("accept", constrain, verified.local_logits, forest, shard, extras.masks, verified.shards, first_lane)
-    return replace(verified, local_logits=logits)
+def verify_round(models: Models, cache: Cache, batch: Batch, trees: Trees | None, rows: int, call: Call) -> Checked:
+    """Verify the trees, or without any, read each request's known tokens."""
+    forest = call("pack", pack_known, batch.text, batch.cached, batch.length, rows) if trees is None else trees.forest
+    verified, pending, hidden = call(
+        "verify", verify, models.target, cache, batch, forest, models.vocab_size, models.taps
+    )
+    return Checked((Part(batch, forest),), (verified,), pending, hidden)
 
 
-def with_trees(output: RoundOutput, trees: Trees, accepted: Accepted, extras: Extras) -> RoundOutput:
+def finish_round(models: Models, state: State, checked: Checked, call: Call) -> tuple[State, Accepted, RoundOutput]:
+    """Accept and commit. A request gains a chunk of its prompt, one token, or an accepted path and one token more."""
+    ((batch, forest),) = checked.parts
+    (verified,) = checked.verified
+    accepted, output = call("accept", sample_and_accept, batch, forest, verified)
+    state = call("commit", commit, models.drafter, state, batch, forest, verified, checked.pending, accepted)
+    return state, accepted, output
+
+
+def with_trees(output: RoundOutput, trees: Trees, accepted: Accepted, *, traced: bool) -> RoundOutput:
     """Add what the host learns of the trees."""
-    grown = _grown(trees.pool, trees.chosen, trees.anchors, accepted.keep) if extras.traced else None
+    grown = _grown(trees.pool, trees.chosen, trees.anchors, accepted.keep) if traced else None
     return output._replace(stats=trees.stats, grown=grown)
 
 
@@ -199,7 +218,7 @@ def catch_up(drafter: Preflattened[Drafter], state: Any, batch: Batch, rows: int
 @functools.partial(jax.jit, static_argnames=("vocab_size", "taps"))
 def verify(
     target: Preflattened[Decoder], cache: Cache, batch: Batch, forest: Forest, vocab_size: int, taps: tuple[int, ...]
-) -> tuple[Verified, Pending]:
+) -> tuple[Verified, Pending, Float[Array, "rows hidden"]]:
     """One pass of the target over all rows. The cache is only read."""
     scored = forest.scored_rows
     live = forest.offsets[-1] if forest.max_depth else (scored >= 0).sum()
@@ -215,12 +234,12 @@ def score(
     live: Int[Array, ""],
     vocab_size: int,
     taps: tuple[int, ...],
-) -> tuple[Verified, Pending]:
-    """Run the target, with logits for the first `live` of the `scored` rows."""
+) -> tuple[Verified, Pending, Float[Array, "rows hidden"]]:
+    """Run the target, with logits for the first `live` of the `scored` rows, and every row's last stream."""
     streams, pending = decoder.streams(tokens, layout, cache)
     aux_hidden_states = jnp.concatenate([streams[tap] for tap in taps], axis=1) if taps else None
     logits = decoder.logits(streams[-1][scored], live, vocab_size)
-    return Verified(logits, decoder.tensor_parallel, vocab_size, aux_hidden_states), pending
+    return Verified(logits, decoder.tensor_parallel, vocab_size, aux_hidden_states), pending, streams[-1]
 
 
 @jax.jit

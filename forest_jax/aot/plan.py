@@ -147,7 +147,7 @@ def _state_and_pending(executor: Executor, bucket: Bucket, models: Models) -> tu
 
     upload, _ = executor.upload([], bucket)
     step(models, state, upload, executor.variant(bucket, greedy=True), record)
-    _, pending = results["verify"]
+    _, pending, _ = results["verify"]
     return state, pending
 
 

@@ -12,6 +12,7 @@ INT32_MAX = 2**31 - 1
 # Release 0.1 lacks these keys. A dump leaves them out at their defaults, so that it stays as that release wrote it.
 _NEWER_KEYS = (
     *("plugins", "revision", "template_file", "template_name", "parse_special_tokens"),
+    *("tool_parser", "reasoning_parser", "warm_up_all"),
     *("prompt_logprobs", "logit_bias", "min_tokens", "structured_outputs", "cache_salt"),
 )
 

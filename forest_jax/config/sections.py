@@ -1,7 +1,7 @@
 """The settings of a run. docs/configuration.md describes each key."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -27,6 +27,12 @@ def _as_list(value: Any) -> Any:
     if value is None:
         return ()
     return [value] if isinstance(value, str | int) else value
+
+
+def _hashable(value: Any) -> Hashable:
+    if isinstance(value, Section | Mapping):
+        return frozenset((key, _hashable(item)) for key, item in dict(value).items())
+    return tuple(map(_hashable, value)) if isinstance(value, list | tuple) else value
 
 
 _ONE_OR_MANY = BeforeValidator(_as_list)
@@ -95,8 +101,7 @@ class SamplingParams(Section):
         return self
 
     def __hash__(self) -> int:
-        """Equal settings have equal hashes, though some of them are mappings."""
-        return hash((self.temperature, self.seed, self.max_tokens, self.stop))
+        return hash(_hashable(self))
 
 
 SAMPLING_KEYS = frozenset([*SamplingParams.model_fields, *OTHER_SPELLINGS])
@@ -139,6 +144,7 @@ class EngineConfig(Section):
     kv_dtype: KVDType = "auto"
     compilation_cache: bool = True
     async_scheduling: bool = True
+    warm_up_all: bool = False
 
     @property
     def kernels(self) -> dict[str, str]:
@@ -180,6 +186,8 @@ class ChatConfig(Section):
     template_name: str | None = Field(default=None, min_length=1)
     variables: dict[str, Any] = Field(default_factory=dict)
     parse_special_tokens: bool = False
+    tool_parser: str = "auto"
+    reasoning_parser: str = "auto"
 
     @model_validator(mode="after")
     def _has_one_template(self) -> Self:

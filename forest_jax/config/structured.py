@@ -14,7 +14,7 @@ MOST_LEVELS = 64  # of a schema's nested lists and mappings
 # One line with one space after each comma and colon, so that all between two values is forced.
 JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
-_FORMS = ("json_schema", "json_object", "regex", "choice", "grammar", "structural_tag")
+_FORMS = ("json_schema", "json_object", "regex", "choice", "grammar")
 _GUIDED = {
     "guided_json": "json_schema",
     "guided_regex": "regex",
@@ -34,9 +34,8 @@ class StructuredOutputs(Section):
         regex: a regular expression that the whole answer matches.
         choice: the texts of which the answer is one.
         grammar: a grammar in Lark's or GBNF's notation.
-        structural_tag: free text in which each of some triggers begins a part that follows a schema.
         whitespace_pattern: a regular expression for the white space between JSON's tokens.
-        disable_any_whitespace: allow only one space after each comma and colon.
+        disable_any_whitespace: if this is False, JSON may have any. By default it has `JSON_LAYOUT`.
         disable_additional_properties: objects have only the keys that they list, unless they say otherwise.
         enable_in_reasoning: bind the whole output, and not only the answer that follows a model's reasoning.
     """
@@ -46,9 +45,8 @@ class StructuredOutputs(Section):
     regex: str | None = None
     choice: tuple[str, ...] | None = Field(default=None, min_length=1)
     grammar: str | None = None
-    structural_tag: dict[str, Any] | None = None
     whitespace_pattern: str | None = Field(default=None, max_length=256)
-    disable_any_whitespace: bool = False
+    disable_any_whitespace: bool | None = None
     disable_additional_properties: bool = False
     enable_in_reasoning: bool = False
 
@@ -62,9 +60,8 @@ class StructuredOutputs(Section):
             given["json_schema"] = given.pop("json")
         for key in given.keys() & _FORMS:
             _check_size(key, given[key])
-        for key in ("json_schema", "structural_tag"):
-            if isinstance(given.get(key), str):
-                given[key] = _from_json(key, given[key])
+        if isinstance(given.get("json_schema"), str):
+            given["json_schema"] = _from_json("json_schema", given["json_schema"])
         return given
 
     @model_validator(mode="after")
@@ -113,9 +110,7 @@ def _from_response_format(given: Any) -> dict[str, Any] | None:
             return {"json_schema": schema}
         case {"type": "json_schema"}:
             raise refusal("response_format", "the type json_schema needs a JSON Schema in json_schema.schema")
-        case {"type": "structural_tag"}:
-            return {"structural_tag": given}
-    raise refusal("response_format", "must be a mapping whose type is text, json_object, json_schema or structural_tag")
+    raise refusal("response_format", "must be a mapping whose type is text, json_object or json_schema")
 
 
 def _from_json(key: str, text: str) -> Any:

@@ -12,7 +12,7 @@ from forest_jax.engine.budget.fixed import FixedBudget, Outcome
 from forest_jax.engine.executor.executor import Executor, Launched
 from forest_jax.engine.learning import Learning
 from forest_jax.engine.planner import Planner, ScheduledRound
-from forest_jax.engine.request import Request, TokenLogprob
+from forest_jax.engine.request import Request, TokenLogprob, token_logprobs
 from forest_jax.engine.scheduler.scheduler import Scheduler
 from forest_jax.engine.stats import RoundClock, SpecDecodeStats
 from forest_jax.engine.trace import TraceRecorder
@@ -114,10 +114,10 @@ class EngineCore:
             return False  # a CPU's round is so long that a slot left empty for one costs more than the wait
         if self.max_lag is not None and current.choice.depth >= self.max_lag:
             return False  # the drafter might have to catch up with tokens that the host has not seen
-        # A constraint is asked about a request's whole output.
+        # The host's part in a split round needs all that came before it.
         may_start = itertools.islice(scheduler.waiting, scheduler.max_concurrency)
         in_current = (item.request for item in current.requests)
-        if any(request.constraint is not None for request in itertools.chain(scheduler.running, may_start, in_current)):
+        if any(request.splits_rounds for request in itertools.chain(scheduler.running, may_start, in_current)):
             return False
         return scheduler.reserve_worst_case()  # so no request is ever preempted with a round in flight
 
@@ -134,7 +134,9 @@ class EngineCore:
         return scheduled._replace(requests=requests)
 
     def update(self, scheduled: ScheduledRound, output: RoundOutput) -> list[Request]:
-        """Give each request its tokens, free those that have finished, and return those that got any tokens."""
+        """Give each request its tokens, free those that have finished, and return those that have news."""
+        if scheduled.load and scheduled.load.requests:
+            self.stats.choice = scheduled.choice
         if self.recorder is not None:
             self.recorder.record(scheduled.requests, scheduled.choice.bucket, output)
         advanced = []
@@ -143,7 +145,13 @@ class EngineCore:
         )
         for lane, (item, count, nodes, tokens) in enumerate(lanes):
             request = item.request
-            if item.is_partial or not request.is_running:  # it may have ended, or been dropped, since the launch
+            if not request.is_running:  # it may have ended, or been dropped, since the launch
+                continue
+            request.end_if_scored()
+            if request.finished:
+                self._cache_prefix(request)
+                advanced.append(request)
+            if request.finished or item.is_partial:
                 continue
             accepted = count - 1  # the last token is the target's own, and is not in its cache yet
             request.cached += accepted
@@ -165,6 +173,7 @@ class EngineCore:
         """Start the waiting requests that fit, and return them."""
         admissions = self.scheduler.admit()
         for request, saved_state in admissions:
+            request.note_start()
             self.executor.start(request)
             if saved_state is not None:
                 self.executor.restore_state(request, saved_state)
@@ -205,8 +214,4 @@ def _logprobs(reported: Logprobs | None, lane: int, count: int, top: int | None)
     """The entries of one request's new tokens, each with `top` alternatives, or none if it asked for none."""
     if top is None or reported is None:
         return []
-    chosen, top_tokens, top_values = (array[lane, :count].tolist() for array in reported)
-    return [
-        TokenLogprob(logprob, list(zip(tokens[:top], values[:top], strict=True)))
-        for logprob, tokens, values in zip(chosen, top_tokens, top_values, strict=True)
-    ]
+    return token_logprobs(Logprobs._make(array[lane, :count] for array in reported), top)

@@ -5,6 +5,7 @@ import itertools
 import numbers
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,13 @@ import numpy as np
 from forest_jax.config.sections import Config, SamplingParams
 from forest_jax.engine.detokenizer import Detokenizer
 from forest_jax.engine.request import Constraint, Request, Update
+from forest_jax.engine.structured.compiler import Grammar, GrammarCompiler
 from forest_jax.errors import InputError
 from forest_jax.models.model import ModelInfo
 from forest_jax.models.tokenization.chat_format import ChatFormat
 from forest_jax.models.tokenization.chat_template import Messages, check_syntax
 from forest_jax.models.tokenization.tokenizer import Tokenizer
+from forest_jax.parsers import OutputFormat, output_format
 from forest_jax.text_files import read_text
 
 Prompt = str | Messages | Sequence[int]
@@ -36,9 +39,11 @@ class InputProcessor:
     _serial: Iterator[int] = field(default_factory=itertools.count)
 
     def __post_init__(self) -> None:
-        """Refuse a wrong choice of template now, and not with every request."""
+        """Refuse a wrong choice of template or parser now, and not with every request."""
         if self._chosen_template is not None:
             check_syntax(self._chosen_template)
+        if {self.config.chat.tool_parser, self.config.chat.reasoning_parser} != {"auto"}:
+            _ = self.output_format
 
     def request(
         self,
@@ -53,9 +58,11 @@ class InputProcessor:
             raise InputError(f"constraint must be a function, not {type(constraint).__name__}")
         params = self.settings(own)
         tokens: list[int] = []
+        grammar = None
         try:
             tokens = self.encode(prompt)
-            self.check(tokens, params)
+            self._check_at_once(tokens, params)
+            grammar = self.grammar(tokens, params)
             problem = None
         except InputError as error:
             problem = str(error)
@@ -69,9 +76,13 @@ class InputProcessor:
             detokenizer=self._detokenizer(tokens, params),
             outbox=outbox,
             constraint=constraint,
+            grammar=grammar,
         )
         if problem:
             request.finish("error", problem)
+        else:
+            request.end_if_scored()  # one token has no score
+        if request.finished:
             request.publish()
         return request
 
@@ -103,6 +114,12 @@ class InputProcessor:
         return None if template is None else tokenizer.chat_format(template)
 
     @functools.cached_property
+    def output_format(self) -> OutputFormat:
+        """How the model writes its reasoning and its tool calls."""
+        chat = self.config.chat
+        return output_format(self.model.tokenizer, self.chat_format, chat.tool_parser, chat.reasoning_parser)
+
+    @functools.cached_property
     def eos_ids(self) -> frozenset[int]:
         """The model's end-of-sequence tokens, and the one that ends a turn in a template that the user brought."""
         brought = self.chat_format if self.config.chat.template_file else None
@@ -117,7 +134,7 @@ class InputProcessor:
         special = tokenizer.special_ids if params.stop else {}
         spellings = {index: name for name, index in special.items() if any(name in stop for stop in params.stop)}
         context = tokenizer.mid_text if tokenizer.mid_text and self._ends_in_text(prompt, tokenizer) else ()
-        return Detokenizer(tokenizer.decode, params.stop, spellings, context)
+        return Detokenizer(tokenizer.decode, params.stop, spellings, context, tokenizer.added_widths)
 
     def _ends_in_text(self, prompt: list[int], tokenizer: Tokenizer) -> bool:
         """Whether the output goes on with the prompt's own text, and so keeps a space at its start."""
@@ -177,10 +194,29 @@ class InputProcessor:
             )
 
     def check(self, tokens: list[int], params: SamplingParams) -> None:
-        """Refuse what cannot be served."""
+        """Refuse what cannot be served. This waits for the grammar, if there is one."""
+        self._check_at_once(tokens, params)
+        if grammar := self.grammar(tokens, params):
+            grammar.result()
+
+    def grammar(self, tokens: list[int], params: SamplingParams) -> Future[Grammar] | None:
+        """Begin to compile the grammar of the output after this prompt, if the settings ask for one."""
+        outputs = params.structured_outputs
+        if outputs is None:
+            return None
+        before_answer = None if outputs.enable_in_reasoning else self.output_format.before_answer(tokens)
+        return self._grammars.compile(outputs, before_answer, params.cache_salt)
+
+    @functools.cached_property
+    def _grammars(self) -> GrammarCompiler:
+        if self.model.tokenizer is None:
+            raise InputError(f"structured_outputs: {self.model.name} has no tokenizer, which they need")
+        return GrammarCompiler(self.model.tokenizer, self.model.vocab_size)
+
+    def _check_at_once(self, tokens: list[int], params: SamplingParams) -> None:
         if not tokens:
             raise InputError("the prompt is empty")
-        if len(tokens) >= self.max_context:
+        if len(tokens) + min(params.max_tokens, 1) > self.max_context:
             raise InputError(
                 f"the prompt has {len(tokens)} tokens, which leaves no room in engine.max_context={self.max_context}"
             )

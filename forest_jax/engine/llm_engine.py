@@ -1,6 +1,7 @@
 """The engine behind the public `Engine`. The commands, the server, the benchmarks and training use it directly."""
 
 import contextlib
+import functools
 import itertools
 import os
 from collections import deque
@@ -18,10 +19,11 @@ from forest_jax.drafters.registry import find_table
 from forest_jax.engine.core import EngineCore
 from forest_jax.engine.executor.compilation import CompileCounter
 from forest_jax.engine.input_processor import InputProcessor, Prompt
+from forest_jax.engine.preparation import Preparation
 from forest_jax.engine.request import Constraint, Request, Result, Update
 from forest_jax.engine.trace import Trace, TraceRecorder
-from forest_jax.engine.warm_up import ProgramSet, warm_up
-from forest_jax.errors import InputError
+from forest_jax.engine.warm_up import ProgramSet, compile_split_rounds, warm_up
+from forest_jax.errors import InputError, first_line
 from forest_jax.models.model import Model, Progress, no_progress
 from pallas_kernels.files import replace_file
 
@@ -55,6 +57,7 @@ class LLMEngine:
             "drafter": _describe_drafter(input_processor.config.drafter, core),
             "chat": input_processor.config.chat.model_dump(mode="json"),
         }
+        self._preparation = Preparation()
         self._submitted: dict[int, Request] = {}
         self._outbox: deque[Update] = deque()  # of the submitted requests; each call of `stream` has its own
         self._next_index = itertools.count()
@@ -64,6 +67,9 @@ class LLMEngine:
     def warm_up(self, progress: Progress) -> None:
         """Compile the programs that it needs. No request may be running."""
         warm_up(self.core.executor, self.core.budget, self._wanted, progress)
+        if not self._wanted.has_split_rounds:
+            later = functools.partial(compile_split_rounds, self.core.executor, self.core.budget, self._wanted)
+            self._preparation.compile_programs = later
 
     def generate(
         self, prompts: Sequence[Prompt], params: Params = None, *, constraint: Constraint | None = None
@@ -79,6 +85,7 @@ class LLMEngine:
         requests = self._enqueue(numbered(prompts, params), outbox, constraint)
         unfinished = len(requests)
         try:
+            self._preparation.wait_for_all()  # so that the requests meet in the same rounds in every run
             while unfinished:
                 while not outbox:
                     self._run_round()
@@ -89,7 +96,7 @@ class LLMEngine:
                 yield update
         finally:
             for request in requests:
-                self.core.scheduler.remove(request)
+                self._drop(request)
 
     def submit(
         self, prompt: Prompt, params: SamplingParams | None = None, *, constraint: Constraint | None = None
@@ -122,12 +129,17 @@ class LLMEngine:
     def abort(self, index: int) -> None:
         """Drop a submitted request, unless it has ended."""
         if request := self._submitted.pop(index, None):
-            self.core.scheduler.remove(request)
+            self._drop(request)
 
     @property
     def unfinished(self) -> int:
         """The number of submitted requests whose result `step` has yet to return."""
         return len(self._submitted)
+
+    @property
+    def preparing(self) -> int:
+        """The number of requests that wait for a grammar or a program to be compiled, and are not in the queue yet."""
+        return len(self._preparation)
 
     def report(self) -> dict[str, Any]:
         """Return the figures of all finished requests."""
@@ -178,7 +190,9 @@ class LLMEngine:
         ]
         if self.mesh.is_multi_process:
             self._require_same_on_all_hosts(requests)
-        valid = [request for request in requests if not request.finished]
+        valid = [request for request in requests if not request.finished and not self._preparation.holds(request)]
+        if self.mesh.is_multi_process:
+            self._preparation.wait_for_all()  # so that all hosts release them in the same step
         if first:
             self.core.scheduler.waiting.extendleft(valid)
         else:
@@ -190,14 +204,31 @@ class LLMEngine:
             (each.tokens, each.params, each.seed, each.limit, sorted(each.stop_ids), each.constraint is None)
             for each in requests
         ]
+        refused = [bool(each.finished or (each.grammar and each.grammar.exception())) for each in requests]
         jax.block_until_ready(self.core.executor.state)  # hosts match their collectives by order alone
-        hosts.require_same(self.mesh, "prompts or sampling settings", asked)
+        hosts.require_same(self.mesh, "prompts or sampling settings", (asked, refused))
 
     def _count(self, result: Result) -> None:
         self._finished_tokens += len(result.token_ids)
         self._finished_rounds += result.rounds
 
+    def _drop(self, request: Request) -> None:
+        self._preparation.drop(request)
+        self.core.scheduler.remove(request)
+
+    def _queue_prepared(self) -> None:
+        for request in self._preparation.release():
+            if error := request.grammar and request.grammar.exception():
+                request.finish("error", first_line(error))
+                request.publish()
+            else:
+                self.core.scheduler.waiting.append(request)
+
     def _run_round(self) -> None:
+        self._queue_prepared()
+        if not (self.core.scheduler.running or self.core.scheduler.waiting):
+            self._preparation.wait_briefly()
+            return
         try:
             with self.compiles.counting(), explain_lack_of_memory():
                 self.core.step()

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -16,14 +16,13 @@ from forest_jax.engine.budget.fixed import FixedBudget
 from forest_jax.engine.executor.buckets import Buckets
 from forest_jax.engine.executor.executor import Executor
 from forest_jax.engine.executor.programs import Variant
+from forest_jax.engine.executor.split_rounds import Lowering as Lowering
 from forest_jax.engine.executor.state import blank_slot
 from forest_jax.engine.input_processor import InputProcessor, Prompt
 from forest_jax.errors import InputError
 from forest_jax.forest.sampling.sampler import is_greedy
-from forest_jax.models.model import Progress
+from forest_jax.models.model import Progress, no_progress
 from forest_jax.round import Bucket
-
-Lowering = Callable[[], jax.stages.Lowered]
 
 _PROMPTS_TO_COUNT = 16  # more are not tokenized twice
 
@@ -49,18 +48,23 @@ class ProgramSet(NamedTuple):
         buckets: all that its rounds can take.
         greedy: the buckets that get a program for greedy requests alone.
         general: those that get one for any request.
+        has_whole_rounds: whether they are compiled as one program each.
+        has_split_rounds: whether they are compiled in phases, for grammars, constraints and prompts' scores.
     """
 
     buckets: Buckets
     greedy: tuple[Bucket, ...]
     general: tuple[Bucket, ...]
+    has_whole_rounds: bool = True
+    has_split_rounds: bool = False
 
     @classmethod
     def of(cls, buckets: Buckets, inputs: InputProcessor, job: Job | None) -> "ProgramSet":
         """Without a job, any request must find a program. The shortest rounds, if greedy, get a leaner one too."""
         if job is None:
             alone = buckets.for_decode(1)[:2] if is_greedy(inputs.config.sampling) else []
-            return cls(buckets, tuple(alone), buckets.decode + buckets.mixed + buckets.prefill)
+            splits = inputs.config.engine.warm_up_all or _splits_rounds(inputs.config.sampling)
+            return cls(buckets, tuple(alone), buckets.decode + buckets.mixed + buckets.prefill, has_split_rounds=splits)
         at_once = min(max(len(job.requests), 1), inputs.config.engine.max_concurrency)
         buckets = _for_prompts(buckets, _prompt_lengths(inputs, job), at_once)
         batch_size = buckets.for_decode(min(at_once, buckets.decode[-1].requests))[0].requests
@@ -69,15 +73,25 @@ class ProgramSet(NamedTuple):
             *buckets.mixed,
             *buckets.prefill,
         )
-        if all(is_greedy(inputs.settings(own)) for own in {own for _, own in job.requests}):
-            return cls(buckets, greedy=used, general=())
-        return cls(buckets, greedy=(), general=used)
+        settings = [inputs.settings(own) for own in {own for _, own in job.requests}]
+        whole = not settings or any(params.structured_outputs is None for params in settings)
+        split = any(map(_splits_rounds, settings))
+        if all(map(is_greedy, settings)):
+            return cls(buckets, used, (), whole, split)
+        return cls(buckets, (), used, whole, split)
 
     def variants(self, executor: Executor) -> list[Variant]:
         """Name the rounds' programs. Those that draft come first, since they take the longest to compile."""
-        variants = [executor.variant(bucket, greedy=False) for bucket in self.general]
-        variants += [executor.variant(bucket, greedy=True) for bucket in self.greedy]
+        variants = []
+        for is_split, is_wanted in ((False, self.has_whole_rounds), (True, self.has_split_rounds)):
+            if is_wanted:
+                variants += [executor.variant(bucket, greedy=False, is_split=is_split) for bucket in self.general]
+                variants += [executor.variant(bucket, greedy=True, is_split=is_split) for bucket in self.greedy]
         return sorted(variants, key=lambda variant: not variant.bucket.budget)
+
+
+def _splits_rounds(params: SamplingParams) -> bool:
+    return params.structured_outputs is not None or params.prompt_logprobs is not None
 
 
 def _prompt_lengths(inputs: InputProcessor, job: Job) -> list[int] | None:
@@ -112,7 +126,11 @@ def round_lowerings(executor: Executor, budget: FixedBudget, variants: Sequence[
     lowerings: list[Lowering] = []
     for variant in variants:
         upload, _ = executor.upload([], variant.bucket, budget.widest(variant.bucket).thresholds)
-        lowerings.append(functools.partial(programs.run.lower, models, state, upload, variant))
+        if variant.is_split:
+            lowerings += executor.split_rounds.lowerings(models, state, upload, variant)
+        else:
+            lowerings.append(functools.partial(programs.run.lower, models, state, upload, variant))
+    lowerings += executor.split_rounds.table_lowerings([variant.bucket for variant in variants if variant.is_split])
     if _catches_up(executor, budget):
         bucket = budget.buckets.prefill[-1]
         upload, _ = executor.upload([], bucket)
@@ -165,12 +183,20 @@ def warm_up(executor: Executor, budget: FixedBudget, wanted: ProgramSet, progres
     compile_all(executor, all_lowerings(executor, budget, wanted), progress)
     for variant in wanted.variants(executor):
         upload, _ = executor.upload([], variant.bucket, budget.widest(variant.bucket).thresholds)
-        executor.run(variant, upload).packed.fetch()
+        executor.run(variant, upload, {}).packed.fetch()
     if _catches_up(executor, budget):
         executor.catch_up([], budget.buckets.prefill[-1])
     executor.warm_up_slots()
     jax.block_until_ready(executor.state)  # hosts match their collectives by order alone
     budget.warm_up()
+
+
+def compile_split_rounds(executor: Executor, budget: FixedBudget, wanted: ProgramSet) -> None:
+    """Compile what the warm-up left out, while rounds run. A bucket's general programs serve for its greedy ones."""
+    greedy = tuple(bucket for bucket in wanted.greedy if bucket not in wanted.general)
+    variants = wanted._replace(greedy=greedy, has_whole_rounds=False, has_split_rounds=True).variants(executor)
+    compile_all(executor, round_lowerings(executor, budget, variants), no_progress)
+    executor.compiled.update(variants)
 
 
 def _catches_up(executor: Executor, budget: FixedBudget) -> bool:

@@ -10,8 +10,8 @@ from jax.sharding import Mesh
 from jaxtyping import Int
 
 from forest_jax.engine.executor import programs
-from forest_jax.engine.executor.constraints import Constraints
 from forest_jax.engine.executor.programs import Download, Programs, Upload, Variant
+from forest_jax.engine.executor.split_rounds import Seat, Seated, SplitRounds
 from forest_jax.engine.executor.spmd import Spmd
 from forest_jax.engine.executor.state import (
     NO_MOVE,
@@ -29,7 +29,7 @@ from forest_jax.forest.batch import DraftThresholds, Mode
 from forest_jax.forest.slots import Slots
 from forest_jax.forest.tensor_parallel import DATA
 from forest_jax.models.cache import Capacity
-from forest_jax.round import Bucket, Extras, Models, RoundOutput, State
+from forest_jax.round import Bucket, Models, RoundOutput, State
 
 # Takes a bucket, a stage's name, the stage and its arguments, and returns the stage's result.
 StageHook = Callable[..., Any]
@@ -60,6 +60,7 @@ class Executor:
     Attributes:
         stage_hook: while this is set, rounds run stage by stage through it. On a mesh, a round is one stage.
         traced: whether rounds return their trees.
+        compiled: the variants whose programs are known to be there.
     """
 
     def __init__(self, models: Models, capacity: Capacity, mesh: Mesh, own_programs: Programs | None = None) -> None:
@@ -74,10 +75,12 @@ class Executor:
         self.stage_hook: StageHook | None = None
         self.traced = False
         self._state: State | None = None
-        self._constraints = Constraints(models.vocab_size)
+        self.compiled: set[Variant] = set()
         self._variants_run: set[Variant] = set()
         drafter = models.drafter.value
-        self._page_window = page_window(capacity, 0 if drafter is None else drafter.max_depth)
+        max_depth = 0 if drafter is None else drafter.max_depth
+        self.split_rounds = SplitRounds(self.programs, self.replicas, models.vocab_size, max_depth)
+        self._page_window = page_window(capacity, max_depth)
         self._blank_lane = blank_lane(capacity, self._page_window)
 
     @property
@@ -108,32 +111,33 @@ class Executor:
     ) -> Launched:
         """Start one round, and wait for nothing."""
         upload, lanes = self.upload(scheduled, bucket, thresholds)
-        is_constrained = self._constraints.prepare(scheduled, lanes, bucket.batches * bucket.requests)
+        is_split = any(item.request.splits_rounds for item in scheduled)
         is_greedy = all(item.request.is_greedy for item in scheduled)
-        variant = self.variant(bucket, greedy=is_greedy, is_constrained=is_constrained)
-        is_first_run = variant not in self._variants_run
-        if is_first_run:
+        variant = self.variant(bucket, greedy=is_greedy, is_split=is_split)
+        if variant not in self.compiled:
             # The general program serves greedy requests too, and nearly as fast, so it is not worth a compile to avoid.
-            general = self.variant(bucket, greedy=False, is_constrained=is_constrained)
-            is_first_run = general not in self._variants_run
-            variant = variant if is_first_run else general
-        return Launched(self.run(variant, upload), lanes, is_first_run)
+            general = self.variant(bucket, greedy=False, is_split=is_split)
+            variant = general if general in self.compiled else variant
+        is_first_run = variant not in self._variants_run
+        seated = {_seat(lane, bucket): item for lane, item in zip(lanes, scheduled, strict=True)} if is_split else {}
+        return Launched(self.run(variant, upload, seated), lanes, is_first_run)
 
-    def variant(self, bucket: Bucket, *, greedy: bool, is_constrained: bool = False) -> Variant:
+    def variant(self, bucket: Bucket, *, greedy: bool, is_split: bool = False) -> Variant:
         """Name one of a bucket's programs."""
-        extras = Extras(self._constraints if is_constrained else None, self.traced and bucket.budget > 0)
-        return Variant(bucket, Mode(greedy, self.platform), extras)
+        return Variant(bucket, Mode(greedy, self.platform), self.traced and bucket.budget > 0, is_split)
 
-    def run(self, variant: Variant, upload: Packed[Upload]) -> Download:
-        """Launch a round's program, and have its output sent to the host as soon as it is there."""
+    def run(self, variant: Variant, upload: Packed[Upload], seated: Seated) -> Download:
+        """Launch a round, and have its output sent to the host once it is there. Only a split one reads `seated`."""
         call = functools.partial(self._call, variant.bucket)
-        # A program that calls a constraint cannot be kept on the disk, but the other stages can.
-        if self.mesh.size == 1 and (self.stage_hook or variant.extras.masks):
+        if variant.is_split:
+            self._state, download = self.split_rounds.run(self.models, self.state, upload, variant, seated, call)
+        elif self.mesh.size == 1 and self.stage_hook:
             self._state, output = programs.step(self.models, self.state, upload, variant, call)
             download = programs.to_download(output)
         else:
             self._state, download = call("round", self.programs.run, self.models, self.state, upload, variant)
         self._variants_run.add(variant)
+        self.compiled.add(variant)
         if self.platform != "cpu":
             download.packed.words.copy_to_host_async()
         return download
@@ -222,3 +226,8 @@ class Executor:
         if self.stage_hook is None:
             return stage(*args, **kwargs)
         return self.stage_hook(bucket, name, stage, *args, **kwargs)
+
+
+def _seat(lane: int, bucket: Bucket) -> Seat:
+    batch, place = divmod(lane, bucket.requests)
+    return Seat(*divmod(batch, bucket.batches), place)

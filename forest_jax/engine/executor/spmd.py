@@ -1,7 +1,7 @@
 """The engine's programs on a mesh. Every device runs the code of one device, on its own shard, under `shard_map`.
 
-Weights are split as they were loaded. State belongs to each device alone, so a drafter's needs no rules. A round's
-stages cannot run one by one here, since nothing that passes between them is an array of the whole mesh.
+Weights are split as they were loaded. State belongs to each device alone, so a drafter's needs no rules. So does
+what passes between the phases of a split round.
 """
 
 import functools
@@ -16,7 +16,18 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Int
 
 from forest_jax.distributed.ordering import with_ordered_collectives
-from forest_jax.engine.executor.programs import Download, Programs, Upload, Variant, prefill_drafter, step, to_download
+from forest_jax.engine.executor.phases import Outcome, Phase, Underway
+from forest_jax.engine.executor.programs import (
+    Download,
+    Programs,
+    Upload,
+    Variant,
+    pad_masks,
+    prefill_drafter,
+    step,
+    to_download,
+    with_download,
+)
 from forest_jax.engine.executor.state import fill_slot, initial_state, move_state
 from forest_jax.engine.executor.transfers import Packed
 from forest_jax.forest.slots import Slots
@@ -58,13 +69,18 @@ class Spmd:
     @functools.cache  # noqa: B019 (equal meshes share their compiled programs, which JAX keeps anyway)
     def programs(self) -> Programs:
         """Jit the methods below."""
+        replicated = NamedSharding(self.mesh, _REPLICATED)
         return Programs(
             allocate=jax.jit(self.allocate, static_argnums=1),
             fill_slot=jax.jit(self.fill_slot, donate_argnums=0),
             move_state=jax.jit(self.move_state, static_argnums=3, donate_argnums=0),
             catch_up=jax.jit(self.catch_up, static_argnums=3, donate_argnums=1),
             run=jax.jit(self.run, static_argnums=3, donate_argnums=1, keep_unused=True),  # `plan` sees all weights
+            reading_phase=jax.jit(self.phase, static_argnums=(4, 5)),
+            writing_phase=jax.jit(self.phase, static_argnums=(4, 5), donate_argnums=1),
+            pad_masks=jax.jit(pad_masks, static_argnums=1, out_shardings=replicated),
             state_sharding=NamedSharding(self.mesh, _PER_DEVICE),
+            replicated=replicated,
         )
 
     def allocate(self, models: Models, capacity: Capacity) -> State:
@@ -109,6 +125,21 @@ class Spmd:
 
         inputs = (self._partitions(models), _PER_DEVICE, _REPLICATED)
         return self._map(local, inputs, (_PER_DEVICE, _REPLICATED))(models, state, upload)
+
+    def phase(
+        self, models: Models | None, state: State | None, underway: Underway, sent: Any, variant: Variant, phase: Phase
+    ) -> Outcome:
+        """Run one phase of a split round. Every host sees what all replicas show, one after another."""
+
+        def local(models: Models | None, state: Any, underway: Any, sent: Any) -> tuple[Any, Any, Any]:
+            outcome = phase(models, _unbox(state), _unbox(underway), sent, variant, lax.axis_index(DATA))
+            state, new, shown = with_download(outcome, lax.all_gather(outcome.shown, DATA, tiled=True))
+            return _box(state), _box(new), shown
+
+        inputs = (_REPLICATED if models is None else self._partitions(models), _PER_DEVICE, _PER_DEVICE, _REPLICATED)
+        return Outcome(
+            *self._map(local, inputs, (_PER_DEVICE, _PER_DEVICE, _REPLICATED))(models, state, underway, sent)
+        )
 
     def _partitions(self, models: Models) -> Any:
         return jax.tree.unflatten(jax.tree.structure(models), self.weights)

@@ -1,44 +1,32 @@
-"""Applies a caller's constraint at every node, each under its own path."""
+"""Applies the tokens that a grammar or a caller's constraint allows, at every node under its own path."""
 
-import functools
-from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int, UInt32
 
-from forest_jax.forest.packing import Forest, candidate_paths
 from forest_jax.forest.tensor_parallel import TensorParallel
 from pallas_kernels.tree_attention.layout import MASKED
 
-# Runs on the host. It takes the data replica, each row's request (-1 for padding), each row's path (newest token
-# first) and the number of columns, and gives the tokens that each row allows.
-Masks = Callable[[int, Int[np.ndarray, "rows"], Int[np.ndarray, "rows depth"], int], Bool[np.ndarray, "rows columns"]]
+_BITS = 32
 
 
-@functools.partial(jax.jit, static_argnames=("masks", "shards", "first_lane"))
+class Masks(NamedTuple):
+    """The different masks of a round, with a bit for each token and the lowest first, and which one each row has."""
+
+    words: UInt32[Array, "masks words"]
+    of_row: Int[Array, "*replicas scored"]
+
+
 def constrain(
-    logits: Float[Array, "scored columns"],
-    forest: Forest,
-    replica: Int[Array, ""],
-    masks: Masks,
-    shards: TensorParallel,
-    first_lane: int = 0,
+    logits: Float[Array, "scored columns"], masks: Masks, shards: TensorParallel
 ) -> Float[Array, "scored columns"]:
-    """Mask the tokens that `masks` forbids. A row that allows none turns NaN, which fails its request if reached.
-
-    `first_lane` is the number by which `masks` knows the forest's first request.
-    """
+    """Mask the forbidden tokens. A row that allows none turns NaN, which fails its request if it is reached."""
     rows, columns = logits.shape
-    all_columns = columns * shards.count
-    scored = forest.scored_rows
-    request = jnp.where((scored >= 0) & forest.is_live[scored], first_lane + forest.request[scored], -1)
-
-    def on_host(replica: Array, request: Array, path: Array) -> np.ndarray:
-        return masks(int(replica), np.asarray(request), np.asarray(path), all_columns)
-
-    result = jax.ShapeDtypeStruct((rows, all_columns), bool)
-    allowed = jax.pure_callback(on_host, result, replica, request, candidate_paths(forest, scored))
+    words = masks.words[masks.of_row]
+    bits = (words[..., None] >> jnp.arange(_BITS, dtype=jnp.uint32)) & 1
+    past_vocabulary = max(columns * shards.count - _BITS * words.shape[1], 0)
+    allowed = jnp.pad(bits.reshape(rows, -1) > 0, ((0, 0), (0, past_vocabulary)))
     allowed_here = jax.lax.dynamic_slice_in_dim(allowed, shards.index * columns, columns, axis=1)
-    return jnp.where(allowed.any(1, keepdims=True), jnp.where(allowed_here, logits, MASKED), jnp.nan)
+    return jnp.where(words.any(1, keepdims=True), jnp.where(allowed_here, logits, MASKED), jnp.nan)

@@ -119,6 +119,16 @@ def checked(
     return jnp.where(faulty_devices == 0, token, NO_TOKEN)
 
 
+def logprobs_of(
+    logits: Float[Array, "rows vocabulary"], choices: Int[Array, "rows"], shards: TensorParallel
+) -> Logprobs:
+    """Log probabilities of the chosen and the likeliest tokens at every row."""
+    values, tokens = shards.top_k(logits, min(MAX_LOGPROBS, logits.shape[1] * shards.count))
+    normaliser = values[:, 0] + jnp.log(shards.sum(jnp.exp(logits - values[:, :1]).sum(1)))
+    chosen = shards.take(logits, choices[:, None])[:, 0]
+    return Logprobs(chosen - normaliser, tokens.astype(jnp.int32), values - normaliser[:, None])
+
+
 def logprobs(
     logits: Float[Array, "scored vocabulary"],
     choices: Int[Array, "scored"],
@@ -129,16 +139,10 @@ def logprobs(
     """Log probabilities of the chosen and the likeliest tokens at the rows `on_path`; zeros if nobody wants them."""
     top = min(MAX_LOGPROBS, logits.shape[1] * shards.count)
 
-    def at_every_row(logits: Array, choices: Array) -> Logprobs:
-        values, tokens = shards.top_k(logits, top)
-        normaliser = values[:, 0] + jnp.log(shards.sum(jnp.exp(logits - values[:, :1]).sum(1)))
-        chosen = shards.take(logits, choices[:, None])[:, 0]
-        return Logprobs(chosen - normaliser, tokens.astype(jnp.int32), values - normaliser[:, None])
-
     def compute() -> Logprobs:
         if on_path.size >= len(choices):
-            return jax.tree.map(lambda values: values[on_path], at_every_row(logits, choices))
-        found = at_every_row(logits[on_path.ravel()], choices[on_path.ravel()])
+            return jax.tree.map(lambda values: values[on_path], logprobs_of(logits, choices, shards))
+        found = logprobs_of(logits[on_path.ravel()], choices[on_path.ravel()], shards)
         return jax.tree.map(lambda values: values.reshape(*on_path.shape, *values.shape[1:]), found)
 
     blank = Logprobs(

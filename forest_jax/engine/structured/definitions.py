@@ -1,0 +1,74 @@
+"""Writes each form of structured output in llguidance's own notation."""
+
+import json
+from typing import Any
+
+import llguidance
+
+from forest_jax.config.structured import JSON_LAYOUT, StructuredOutputs
+from forest_jax.errors import InputError, first_line
+
+Grammars = list[dict[str, Any]]  # the first is the whole, and may refer to the others by name
+
+_FREE_LAYOUT = {"whitespace_pattern": r"[ \t\r\n]{1,32}"}  # bounded, or a model might never leave the white space
+# The keywords whose values are schemas: one, a list of them, or a mapping from names.
+_ONE = ("items", "additionalProperties", "additionalItems")
+_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems")
+_MAPPINGS = ("properties", "patternProperties", "$defs", "definitions")
+
+
+def definition(outputs: StructuredOutputs, before_answer: str | None) -> str:
+    """The grammar of a whole output. `before_answer` has the Lark rule of that name, if anything may come first."""
+    try:
+        answer, *parts = _answer(outputs)
+        grammars = [answer | {"name": "answer"}, *parts]
+        if before_answer is not None:
+            grammars.insert(0, {"name": "output", "lark_grammar": f"start: before_answer @answer\n{before_answer}"})
+        return json.dumps({"grammars": grammars}, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise InputError(first_line(error)) from None
+
+
+def _answer(outputs: StructuredOutputs) -> Grammars:
+    if outputs.regex is not None:
+        return _grammars(llguidance.grammar_from("regex", outputs.regex))
+    if outputs.choice is not None:
+        texts = " | ".join(json.dumps(text, ensure_ascii=False) for text in outputs.choice)
+        return [{"lark_grammar": f"start: CHOICE\nCHOICE: {texts}"}]
+    if outputs.grammar is not None:
+        return _grammars(llguidance.grammar_from("grammar", outputs.grammar))
+    schema = {"type": "object"} if outputs.json_schema is None else outputs.json_schema
+    return [{"json_schema": _with_options(schema, outputs)}]
+
+
+def _grammars(text: str) -> Grammars:
+    """llguidance writes a grammar either in Lark's notation, or as a list in JSON."""
+    return json.loads(text)["grammars"] if text.startswith("{") else [{"lark_grammar": text}]
+
+
+def _with_options(schema: dict[str, Any], outputs: StructuredOutputs) -> dict[str, Any]:
+    layout: dict[str, Any] = JSON_LAYOUT
+    if outputs.whitespace_pattern is not None:
+        layout = {"whitespace_pattern": outputs.whitespace_pattern}
+    elif outputs.disable_any_whitespace is False:
+        layout = _FREE_LAYOUT
+    if outputs.disable_additional_properties:
+        schema = _closed(schema)
+    return schema | {"x-guidance": layout | dict(schema.get("x-guidance", {}))}
+
+
+def _closed(schema: Any) -> Any:
+    """The schema with `additionalProperties: false` wherever it lists properties and does not say."""
+    if not isinstance(schema, dict):
+        return schema
+    closed = dict(schema)
+    for keyword, value in schema.items():
+        if keyword in _ONE:
+            closed[keyword] = _closed(value)
+        elif keyword in _LISTS and isinstance(value, list):
+            closed[keyword] = [_closed(each) for each in value]
+        elif keyword in _MAPPINGS and isinstance(value, dict):
+            closed[keyword] = {name: _closed(each) for name, each in value.items()}
+    if "properties" in schema or "patternProperties" in schema:
+        closed.setdefault("additionalProperties", False)
+    return closed
