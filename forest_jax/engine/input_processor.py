@@ -17,6 +17,7 @@ from forest_jax.engine.detokenizer import Detokenizer
 from forest_jax.engine.request import Constraint, Request, Update
 from forest_jax.engine.structured.compiler import Grammar, GrammarCompiler
 from forest_jax.errors import InputError
+from forest_jax.forest.batch import MAX_BANNED_STOPS
 from forest_jax.models.model import ModelInfo
 from forest_jax.models.tokenization.chat_format import ChatFormat
 from forest_jax.models.tokenization.chat_template import Messages, check_syntax
@@ -134,7 +135,9 @@ class InputProcessor:
         special = tokenizer.special_ids if params.stop else {}
         spellings = {index: name for name, index in special.items() if any(name in stop for stop in params.stop)}
         context = tokenizer.mid_text if tokenizer.mid_text and self._ends_in_text(prompt, tokenizer) else ()
-        return Detokenizer(tokenizer.decode, params.stop, spellings, context, tokenizer.added_widths)
+        return Detokenizer(
+            tokenizer.decode, params.stop, spellings, context, tokenizer.added_widths, min_tokens=params.min_tokens
+        )
 
     def _ends_in_text(self, prompt: list[int], tokenizer: Tokenizer) -> bool:
         """Whether the output goes on with the prompt's own text, and so keeps a space at its start."""
@@ -221,11 +224,24 @@ class InputProcessor:
                 f"the prompt has {len(tokens)} tokens, which leaves no room in engine.max_context={self.max_context}"
             )
         size = self.model.architecture.vocab_size
-        for kind, ids in (("prompt", tokens), ("stop", params.stop_token_ids)):
+        for kind, ids in (("prompt", tokens), ("stop", params.stop_token_ids), ("logit_bias", params.logit_bias)):
             if outside := [token for token in ids if not 0 <= token < size]:
                 raise InputError(f"{kind} token id {outside[0]} is outside the vocabulary of {size}")
         if params.stop and self.model.tokenizer is None:
             raise InputError(f"{self.model.name} has no tokenizer, so it cannot look for stop strings")
+        if params.min_tokens:
+            self._check_min_tokens(len(tokens), params)
+
+    def _check_min_tokens(self, prompt_length: int, params: SamplingParams) -> None:
+        wanted = f"min_tokens: {params.min_tokens}"
+        if params.min_tokens > params.max_tokens:
+            raise InputError(f"{wanted} is above max_tokens={params.max_tokens}; set a max_tokens of at least as many")
+        if prompt_length + params.min_tokens > self.max_context:
+            raise InputError(
+                f"{wanted} does not fit after {prompt_length} prompt tokens in engine.max_context={self.max_context}"
+            )
+        if (stops := len(self._stop_ids(params))) > MAX_BANNED_STOPS:
+            raise InputError(f"{wanted} can ban at most {MAX_BANNED_STOPS} stop tokens, and the request has {stops}")
 
 
 def _content_length(message: Mapping[str, Any]) -> int:

@@ -58,7 +58,9 @@ def test_answers_validate_and_equal_those_of_plain_decoding(engine, plain, seeds
     ]
     assert len(ended) > 0.7 * len(schemas)
     for result, schema in ended:
-        jsonschema.validate(json.loads(result.text), schema, format_checker=jsonschema.Draft202012Validator.FORMAT_CHECKER)
+        jsonschema.validate(
+            json.loads(result.text), schema, format_checker=jsonschema.Draft202012Validator.FORMAT_CHECKER
+        )
 
 
 def test_greedy_tokens_are_the_best_that_keep_the_form(engine, naive):

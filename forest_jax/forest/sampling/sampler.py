@@ -11,7 +11,8 @@ from jaxtyping import Array, Float, Int
 from forest_jax.config.sections import MAX_LOGPROBS, SamplingParams
 from forest_jax.forest.batch import Batch, Sampling, mode_of
 from forest_jax.forest.packing import Forest, candidate_paths
-from forest_jax.forest.sampling.processors import Exact, Rows, changes_choice, process
+from forest_jax.forest.sampling.processors import changes_choice, process
+from forest_jax.forest.sampling.step import Exact, Rows
 from forest_jax.forest.tensor_parallel import WHOLE, TensorParallel
 
 NO_TOKEN = -1
@@ -28,9 +29,9 @@ class Logprobs(NamedTuple):
 
 
 def is_greedy(params: SamplingParams) -> bool:
-    """Whether a request can be served by a program that only takes the best logit."""
+    """Whether a request can be served by a program that only takes the best logit, and knows no salts."""
     settings = Sampling.of(params, seed=(0, 0))
-    return not (changes_choice(settings) or settings.wants_logprobs)
+    return not (changes_choice(settings) or settings.wants_logprobs or params.cache_salt)
 
 
 def select(
