@@ -10,6 +10,7 @@ from pathlib import Path
 
 import jax
 import pytest
+from scipy import special
 
 from forest_jax import InputError, SamplingParams
 from forest_jax.cli.main import main
@@ -214,3 +215,18 @@ def test_a_large_file_is_encoded_as_it_is_decoded(command, tmp_path, monkeypatch
     assert main([*command, "out.jsonl"]) == 0
     assert when_added[0] < 150
     assert [line["id"] for line in read_lines(tmp_path / "out.jsonl")] == list(range(300))
+
+
+def test_a_files_own_keys_shape_the_answers_and_its_scores_are_written(command, tmp_path, naive, capsys):
+    rows = ["prompt_token_ids;guided_choice;logit_bias;max_tokens;prompt_logprobs", '[5];["yes", "no"];;9;']
+    (tmp_path / "in.csv").write_text("\n".join([*rows, '[5];;{"7": 100};2;', "[5, 6, 7];;;0;1"]))
+    command = [*command[:4], "--prompts", "in.csv"]
+    assert main(command) == 2
+    assert "prompt_logprobs are written only to --output" in capsys.readouterr().err
+    assert main([*command, "--output", "out.jsonl"]) == 0
+    chosen, biased, scored = read_lines(tmp_path / "out.jsonl")
+    assert (chosen["text"] in ("yes", "no"), biased["token_ids"], scored["token_ids"]) == (True, [7, 7], [])
+    first, *others = scored["prompt_logprobs"]
+    expected = [special.log_softmax(naive.logits([5, 6][:length]))[5 + length] for length in (1, 2)]
+    assert (first, [each["logprob"] for each in others]) == (None, pytest.approx(expected, abs=1e-4))
+    assert "prompt_logprobs" not in chosen

@@ -203,7 +203,8 @@ def test_a_batch_that_the_devices_cannot_share_is_refused(train, capsys):
 
 def test_the_target_invents_prompts(train, tmp_path):
     talker = write_checkpoint(tmp_path / "talker", eos_token_id=list(range(0, 256, 12)))
-    assert train("out", f"target.model={talker}", family="dflash", steps=1, invent=6, openings='["", Why]') == 0
+    biased = "sampling.logit_bias={7: 100}"  # for the answers alone
+    assert train("out", f"target.model={talker}", biased, family="dflash", steps=1, invent=6, openings='["", Why]') == 0
     invented, answers = (
         [json.loads(line) for line in (tmp_path / f"out/{name}.jsonl").read_text().splitlines()]
         for name in ("invented", "answers")
@@ -213,6 +214,7 @@ def test_the_target_invents_prompts(train, tmp_path):
         "<user>Why",
     }
     assert len({tuple(line["token_ids"]) for line in invented}) == 6
+    assert {token for line in answers for token in line["token_ids"]} == {7}
     assert any(
         load_model(talker).info.tokenizer.decode(line["prompt_token_ids"])[:9] == "<user>Why" for line in answers
     )
