@@ -13,6 +13,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from forest_jax.drafters.retrieval.nodes import Guesses, Likeliest, Nodes, sum_equal
@@ -183,7 +184,8 @@ class SuccessorTable:
         seed = jnp.repeat(nodes.salt.astype(jnp.uint32), len(kind), axis=0)
         scrambled = fork(seed, key.ravel())[:, 0].reshape(key.shape) % self._salted_size
         first = (self.sizes.sum() + kind * self._salted_size).astype(np.int32)
-        return jnp.where(nodes.is_salted[:, None], first + scrambled.astype(jnp.int32), place)
+        # Without the barrier, XLA would scramble anew for each word that it gathers.
+        return lax.optimization_barrier(jnp.where(nodes.is_salted[:, None], first + scrambled.astype(jnp.int32), place))
 
     def _read(
         self,
