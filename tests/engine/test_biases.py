@@ -14,7 +14,7 @@ from tests.drafters.block_models import write_drafter
 from tests.drafters.eagle_models import write_eagle
 from tests.drafters.test_other_tokenizer import renumbered  # noqa: F401
 from tests.random_models import CONFIGS, write_model
-from tests.tiny import random_prompts, token_ids, tokens_per_round
+from tests.tiny import byte_tokenizer, random_prompts, token_ids, tokens_per_round
 
 PROMPTS = random_prompts(4, seed=3)
 BIASES = dict(enumerate(np.random.default_rng(0).uniform(-4, 4, 256).tolist()))
@@ -55,6 +55,7 @@ def test_trees_give_the_tokens_of_a_naive_loop_and_are_still_accepted(engine, na
     assert token_ids(engine.generate(PROMPTS[:1] * 8, shorter)) == expected
 
 
+@pytest.mark.exhaustive
 def test_a_seed_gives_the_same_tokens_without_a_drafter(engine, plain):
     params = settings(temperature=1, top_p=0.9, frequency_penalty=0.5, seed=1)
     assert token_ids(engine.generate(PROMPTS, params)) == token_ids(plain.generate(PROMPTS, params))
@@ -73,6 +74,14 @@ def test_a_constraint_wins_over_both(plain):
     params = SamplingParams(logit_bias={9: 100, 5: -100}, min_tokens=8, stop_token_ids=6)
     (result,) = plain.generate(PROMPTS[:1], params, constraint=lambda output: [5, 6] if len(output) < 3 else [6])
     assert (result.token_ids, result.finish_reason) == ([5, 5, 5, 6], "stop")
+
+
+@pytest.mark.exhaustive
+def test_a_grammar_wins_over_both_in_trees(engine):
+    a, b, z = byte_tokenizer().encode("abz").ids
+    keys = {"logit_bias": {z: 100, b: 50}, "stop_token_ids": b, "structured_outputs": {"regex": "a{1,6}b"}}
+    results = engine.generate(PROMPTS[:2], [SamplingParams(min_tokens=count, **keys) for count in (3, 20)])
+    assert token_ids(results) == [[a] * 3 + [b], [a] * 6 + [b]]
 
 
 @pytest.mark.exhaustive
@@ -124,7 +133,7 @@ def test_a_stop_string_must_end_after_min_tokens(min_tokens, text):
 
 
 def test_an_engine_passes_over_an_early_stop_string(plain):
-    letter = plain._engine.input_processor.model.tokenizer.encode("a")[0]
+    letter = byte_tokenizer().token_to_id("a")
     (result,) = plain.generate(PROMPTS[:1], SamplingParams(logit_bias={letter: 100}, stop="a", min_tokens=3))
     assert (result.text, result.finish_reason) == ("aaa", "stop")
 
@@ -134,7 +143,7 @@ def test_an_engine_passes_over_an_early_stop_string(plain):
     [
         ({"logit_bias": {256: 1}}, "logit_bias token id 256 is outside"),
         ({"logit_bias": {2**70: 1}}, "is outside the vocabulary"),
-        ({"min_tokens": 25}, "min_tokens=25 is above max_tokens=24"),
+        ({"min_tokens": 25}, "min_tokens: 25 is above max_tokens=24"),
         ({"min_tokens": 95, "max_tokens": 200}, "does not fit after 2 prompt tokens"),
         ({"min_tokens": 1, "stop_token_ids": [1, *STOPS]}, "at most 64 stop tokens"),
     ],

@@ -89,7 +89,7 @@ def test_a_hybrid_resumes_from_saved_states(tmp_path, name, data, tensor):
 def test_only_requests_with_one_salt_share_pages(make_engine):
     salts = ["a", None, "b", "a", None, "b", "ab"]
     params = [SamplingParams(max_tokens=10, cache_salt=salt) for salt in salts]
-    results = make_engine().generate([SYSTEM] * len(salts), params)
+    results = make_engine("none").generate([SYSTEM] * len(salts), params)
     assert cached(results) == [0, 0, 0, 16, 16, 16, 0]
     assert token_ids(results) == [results[1].token_ids] * len(salts)
 

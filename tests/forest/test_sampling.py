@@ -115,6 +115,15 @@ def test_a_forbidden_token_is_never_picked_and_a_constraint_wins_over_min_tokens
     assert {*chosen[6:]} <= {2, 3}
 
 
+def test_a_tpu_samples_without_a_scatter():
+    """Its compiler takes many seconds over each."""
+    arguments = (np.zeros((2, 600), np.float32), batch_of([SamplingParams()]), np.zeros(2, int), np.full((2, 1), -1))
+    traced = jax.jit(choose).trace(*arguments)
+    tpu, cpu = (traced.lower(lowering_platforms=(platform,)).as_text() for platform in ("tpu", "cpu"))
+    assert "stablehlo.scatter" in cpu
+    assert "stablehlo.scatter" not in tpu
+
+
 def test_a_shortlist_is_chosen_under_the_bias_but_does_not_hold_it():
     """Column c stands for the token 2c, so token 3 has none."""
     batch = batch_of([SamplingParams(logit_bias={2: 50, 3: 100, 18: -9}), SamplingParams()])

@@ -137,8 +137,7 @@ class Scheduler:
         admitted = []
         while self.waiting and len(self.running) < self.max_concurrency:
             request = self.waiting[0]
-            # Two tokens are left to read, so that a prefill shows the drafter the target's newest state.
-            reusable_pages = max(len(request.tokens) - 2, 0) // self._page_size
+            reusable_pages = request.reusable_tokens // self._page_size
             hashes = self._page_hashes(request, reusable_pages)
             hits = [replica.pages.find(hashes) for replica in self.replicas]
             replica = self._best_replica(request, hits)

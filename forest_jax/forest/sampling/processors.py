@@ -15,7 +15,6 @@ from jaxtyping import Array, Bool, Float
 from forest_jax.forest.batch import Sampling, mode_of
 from forest_jax.forest.sampling.adjustments import LogitBias, MinTokens, Penalties, Rarely
 from forest_jax.forest.sampling.step import Cut, LogitsProcessor, Rows, Scores
-from forest_jax.forest.sampling.step import Exact as Exact
 
 _LEADERS = 64  # the best tokens, among which nearly every cut falls
 _CONTENDERS = 8  # the best under the noise, of which one is nearly always within top-p
