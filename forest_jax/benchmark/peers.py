@@ -176,8 +176,6 @@ def as_servers_spell(form: StructuredOutputs) -> dict[str, Any]:
         return {"response_format": {"type": "json_schema", "json_schema": schema}}
     if "json_schema" in keys:
         keys["json"] = keys.pop("json_schema")
-    if "structural_tag" in keys:
-        keys["structural_tag"] = json.dumps(form.structural_tag)
     return {"structured_outputs": keys}
 
 
