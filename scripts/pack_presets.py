@@ -4,6 +4,7 @@
 """
 
 import json
+import lzma
 import shutil
 import sys
 from pathlib import Path
@@ -28,6 +29,10 @@ def pack_presets(configs: Path, destination: Path) -> None:
 def _shrink(folder: Path) -> None:
     """Rewrite a checkpoint in the format of the hub's FP8 models. Vectors and small matrices stay as they are."""
     weights = folder / "model.safetensors"
+    compressed = folder / "model.safetensors.xz"
+    if compressed.exists():
+        weights.write_bytes(lzma.decompress(compressed.read_bytes()))
+        compressed.unlink()
     tensors = {}
     for name, values in load_file(weights).items():
         if values.ndim == 2 and values.size >= BLOCK * BLOCK:

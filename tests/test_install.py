@@ -45,15 +45,17 @@ def test_packing_the_presets_shrinks_four_drafters_and_changes_nothing_else(tmp_
     presets = tmp_path / "presets"
     subprocess.run([sys.executable, ROOT / "scripts/pack_presets.py", configs, presets], check=True)
 
-    files = [file.relative_to(configs) for file in configs.rglob("*") if file.is_file()]
+    files = [file.relative_to(configs) for file in configs.rglob("*") if file.is_file() and file.suffix != ".xz"]
     changed = {file.parent for file in files if not filecmp.cmp(configs / file, presets / file, shallow=False)}
     assert changed == {Path(f"drafters/smollm2-135m-{name}") for name in ("domino", "dspark", "specblock", "treeflash")}
     for folder in changed:
-        weights = folder / "model.safetensors"
-        assert (presets / weights).stat().st_size < 0.51 * (configs / weights).stat().st_size
         config = json.loads((presets / folder / "config.json").read_text())
         packed = list_tensors(presets / folder, parse_schemes(config["quantization_config"]))
         original = list_tensors(configs / folder, None)
+        (weights,) = (presets / folder).glob("model.*")
+        assert weights.stat().st_size < 0.51 * sum(
+            tensor.mapped().nbytes for tensor in original.values() if tensor.dtype == "BF16"
+        )
         assert packed.keys() == original.keys()
         for name in original.keys() - {"t2d"}:
             values = original[name].whole()

@@ -26,6 +26,7 @@ _SETTINGS = (
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 PICKLE = "pytorch_model.bin"  # read only where there are no safetensors
+COMPRESSED = "model.safetensors.xz"  # in a folder only, and for small models, since it is read into memory whole
 _PICKLE_INDEX = "pytorch_model.bin.index.json"
 TEXT_TENSORS = TensorNames().wanted  # for files whose family is not known
 
@@ -97,8 +98,9 @@ def _has_weights(folder: Path) -> bool:
 
 def weight_files(folder: Path, tensors: re.Pattern[str]) -> list[str]:
     """The names of the files that hold these tensors, whether or not they are there yet."""
-    first = next((name for name in (_WEIGHTS, _INDEX, PICKLE, _PICKLE_INDEX) if (folder / name).exists()), _WEIGHTS)
-    if first in (_WEIGHTS, PICKLE):
+    names = (_WEIGHTS, _INDEX, PICKLE, _PICKLE_INDEX, COMPRESSED)
+    first = next((name for name in names if (folder / name).exists()), _WEIGHTS)
+    if first in (_WEIGHTS, PICKLE, COMPRESSED):
         return [first]
     index = folder / first
     places = read_json(index).get("weight_map")

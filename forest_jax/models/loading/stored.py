@@ -68,10 +68,15 @@ class Stored:
 class Held(Stored):
     """A tensor in memory, which reads like one in a file."""
 
-    def __init__(self, name: str, values: np.ndarray) -> None:
+    def __init__(self, name: str, values: np.ndarray, file: Path = Path()) -> None:
         types = {np.dtype(dtype): stored for stored, dtype in _NUMPY_TYPES.items()}
-        super().__init__(name, Path(), 0, types[values.dtype], values.shape)
+        super().__init__(name, file, 0, types[values.dtype], values.shape)
         self._values = values
+
+    @classmethod
+    def of_bytes(cls, name: str, file: Path, *, data: bytes, dtype: str, shape: list[int]) -> "Held":
+        """A tensor as safetensors gives it from a file's content."""
+        return cls(name, np.frombuffer(data, _NUMPY_TYPES[dtype]).reshape(shape), file)
 
     def mapped(self) -> np.ndarray:
         return self._values

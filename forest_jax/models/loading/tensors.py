@@ -1,14 +1,15 @@
 """Lists the tensors in a folder's weight files, under the names that the layers ask for."""
 
 import json
+import lzma
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError, deserialize, safe_open
 
 from forest_jax.errors import InputError, first_line
-from forest_jax.models.loading.hub import PICKLE, TEXT_TENSORS, is_pickle, weight_files
+from forest_jax.models.loading.hub import COMPRESSED, PICKLE, TEXT_TENSORS, is_pickle, weight_files
 from forest_jax.models.loading.quantized_tensors import QuantizedTensor, join_quantized
 from forest_jax.models.loading.stored import FLOAT_TYPES
 from forest_jax.models.loading.stored import Held as Held
@@ -57,6 +58,9 @@ def _read_header(file: Path) -> Iterator[Stored]:
     if is_pickle(file.name):
         yield from (Stored(name, file, *entry) for name, entry in read_torch_file(file).items())
         return
+    if file.name == COMPRESSED:
+        yield from _decompressed(file)
+        return
     # The library validates the file, but it neither tells where a tensor lies nor reads FP8 into NumPy.
     try:
         with safe_open(file, framework="numpy"), file.open("rb") as stream:
@@ -67,6 +71,13 @@ def _read_header(file: Path) -> Iterator[Stored]:
     header.pop("__metadata__", None)
     for name, entry in header.items():
         yield Stored(name, file, 8 + size + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
+
+
+def _decompressed(file: Path) -> list[Stored]:
+    try:
+        return [Held.of_bytes(name, file, **entry) for name, entry in deserialize(lzma.decompress(file.read_bytes()))]
+    except (OSError, lzma.LZMAError, SafetensorError, KeyError) as error:  # the last for an unknown dtype
+        raise InputError(f"cannot read {file}: {first_line(error)}") from error
 
 
 def _unstack(name: str, tensor: Stored, interleaved: bool) -> Iterator[tuple[str, Stored]]:
