@@ -128,8 +128,7 @@ class Engine:
             prompts: each is text, a list of chat messages, or a list of token ids.
             params: the settings for all of them, or for each.
             constraint: from the tokens generated so far to those that may follow: their ids, a flag for each token,
-                or None for all. It is asked about every node of a tree, on another thread, so it must keep no
-                position of its own and call no JAX.
+                or None for all. It is asked about every node of a tree, so it must keep no position of its own.
         """
         return results_in_order(self.stream(prompts, params, constraint=constraint))
 
