@@ -54,9 +54,10 @@ class Rules:
     def json(self, schema: Mapping[str, Any]) -> str:
         """JSON that follows a schema, in the one layout that forces the most tokens."""
         try:
-            return self.rule(f"%json {json.dumps({**schema, 'x-guidance': JSON_LAYOUT}, allow_nan=False)}")
+            text = json.dumps({**schema, "x-guidance": JSON_LAYOUT}, allow_nan=False)
         except ValueError:
             raise InputError("a schema cannot hold NaN or an infinity") from None
+        return self.rule(f"%json {text}")
 
     def text_until(self, marker: str, text: str = ANY_TEXT) -> str:
         """Some text, up to and with the first marker at which it is whole."""
