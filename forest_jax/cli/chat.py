@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterator
 
 from forest_jax.cli import settings
-from forest_jax.cli.terminal import ProgressDisplay, say, write_output
+from forest_jax.cli.terminal import ProgressDisplay, console, printable, say, write_output
 from forest_jax.config.sections import Config
 from forest_jax.engine.builder import load_engine
 from forest_jax.engine.input_processor import InputProcessor
@@ -17,6 +17,7 @@ from forest_jax.engine.llm_engine import LLMEngine
 from forest_jax.engine.setup import inspect_target
 from forest_jax.engine.warm_up import Job
 from forest_jax.errors import InputError
+from forest_jax.parsers import Delta
 
 _Message = dict[str, str]
 
@@ -49,7 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
             continue
         try:
             asked = _fitting(engine, system, [*turns, {"role": "user", "content": text}])
-            turns = [*asked, {"role": "assistant", "content": _answer(engine, [*system, *asked])}]
+            turns = [*asked, _answer(engine, [*system, *asked])]
         except InputError as error:
             say(f"error: {error}")
     return 0
@@ -98,16 +99,20 @@ def _fitting(engine: LLMEngine, system: list[_Message], turns: list[_Message]) -
     return kept
 
 
-def _answer(engine: LLMEngine, messages: list[_Message]) -> str:
+def _answer(engine: LLMEngine, messages: list[_Message]) -> _Message:
     """Print an answer as it comes. One that is interrupted stays in the conversation as far as it got."""
-    text = ""
+    inputs = engine.input_processor
+    prompt = inputs.encode(messages)
+    parser = inputs.output_format.parser(prompt, form=inputs.config.sampling.structured_outputs)
+    is_reasoning = False
     result = None
-    index = engine.submit(messages)
+    index = engine.submit(prompt)
     with _noting_interrupts() as interrupted:
         while result is None and not interrupted.is_set():
             for update in engine.step():
-                write_output(update.text)
-                text += update.text
+                for delta in parser.feed(update):
+                    _show(delta, follows_reasoning=is_reasoning)
+                    is_reasoning = bool(delta.reasoning)
                 result = update.result
     engine.abort(index)
     write_output("\n")
@@ -115,7 +120,18 @@ def _answer(engine: LLMEngine, messages: list[_Message]) -> str:
         raise InputError(result.error)
     if result and result.finish_reason == "length":
         say("warning: the answer was cut off by sampling.max_tokens or engine.max_context")
-    return text
+    reasoning = {"reasoning_content": parser.reasoning} if parser.reasoning else {}
+    return {"role": "assistant", "content": parser.content, **reasoning}
+
+
+def _show(delta: Delta, *, follows_reasoning: bool) -> None:
+    """Reasoning goes to standard error, so that a pipe gets only the answers."""
+    if delta.reasoning:
+        console.print(printable(delta.reasoning), style="dim", end="")
+        return
+    if follows_reasoning:
+        console.print("\n")
+    write_output(delta.content)
 
 
 @contextlib.contextmanager

@@ -96,10 +96,14 @@ def alternatives(schema: Any, root: Schema) -> list[Schema]:
     refuse("$ref or anyOf", f"takes more than {_MOST_STEPS} steps to unfold")
 
 
+def asserted(schema: Schema) -> set[str]:
+    """The keywords of an alternative that bind a value of its type."""
+    return schema.keys() & _OF_ALL_TYPES.union(_OF_TYPE.get(schema["type"], ()))
+
+
 def check_keywords(schema: Schema, *covered: str) -> None:
     """Refuse any keyword that asserts something of an alternative, besides its type and those that are covered."""
-    asserted = schema.keys() & _OF_ALL_TYPES.union(_OF_TYPE.get(schema["type"], ()))
-    for keyword in sorted(asserted - {"type", *covered}):
+    for keyword in sorted(asserted(schema) - {"type", *covered}):
         if schema[keyword] is not False or keyword != "uniqueItems":
             refuse(keyword)
 

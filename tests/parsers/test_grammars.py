@@ -79,7 +79,7 @@ def test_whatever_a_grammar_allows_is_parsed_into_valid_calls(name):
             if len(allowed) > 100 and rng.random() < 0.5:  # free text would hardly ever end by chance
                 endings = [[token] for token in allowed if token > 255] + [*map(model.spelt, ['"', *closers])]
                 step = rng.choice([step, *(ids for ids in endings if matcher.validate_tokens(ids) == len(ids))])
-            assert matcher.consume_tokens(step), matcher.get_error()
+            assert step == [model.end] or matcher.consume_tokens(step), matcher.get_error()
             output += step
         parser = model.parse(output[:-1], read_tools(TOOLS, "required"))
         assert parser.calls
@@ -98,6 +98,14 @@ def test_with_a_response_format_the_answer_is_that_or_a_call(name):
     assert model.allows(grammar, said(name, [("free", {"any": ["thing", {"at": 1}]})]))
     assert not model.allows(grammar, said(name, content='{"n": true}'))
     assert not model.allows(grammar, said(name, content="Text"))
+
+
+def test_qwens_grammar_allows_pythons_words_and_a_last_newline():
+    model = model_of("qwen3.5")
+    grammar = model.grammar([tool("f", {"on": {"const": True}})], "required")
+    output = "<tool_call>\n<function=f>\n<parameter=on>\nTrue\n</parameter>\n</function>\n</tool_call>\n"
+    assert model.allows(grammar, output)
+    assert not model.allows(grammar, output.replace("True", "False"))
 
 
 def test_which_tools_a_choice_leaves():

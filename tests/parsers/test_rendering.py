@@ -63,6 +63,8 @@ def test_a_developer_is_the_system_unless_the_template_knows_the_role():
     assert rendered(TURNS, messages) == rendered(KNOWN_ROLES, messages) == "<system>a<user>Hi"
     assert rendered(KNOWN_ROLES.replace("'user'", "'user', 'developer'"), messages) == "<developer>a<user>Hi"
     assert rendered(KNOWN_ROLES, [says("system", "b"), *messages]) == "<system>b\n\na<user>Hi"
+    only_first = KNOWN_ROLES.replace("== 'system'", "in ('system', 'developer')")
+    assert rendered(only_first, [says("system", "b"), *messages]) == "<system>b\n\na<user>Hi"
     assert rendered(TURNS, [says("system", "b"), *messages]) == "<system>b<system>a<user>Hi"
 
 
@@ -95,7 +97,7 @@ def test_calls_that_a_template_expects_in_the_content_are_written_there(sign):
 def test_a_template_gets_what_it_insists_on():
     short_ids = (
         "{% for m in messages %}"
-        "{% for id in m.tool_calls | map(attribute='id') if m.tool_calls else [m.tool_call_id] %}"
+        "{% for id in (m.tool_calls | map(attribute='id') if m.tool_calls else [m.tool_call_id]) %}"
         "{{ raise_exception('wrong id') if id and id | length != 9 }}{{ id }} {% endfor %}"
         "{{ m.tool_calls[0].function.name if m.tool_calls else m.content }} {% endfor %}"
     )
@@ -105,6 +107,8 @@ def test_a_template_gets_what_it_insists_on():
 
     described = "{% for t in tools or [] %}{{ t.function.name + ':' + t.function.description }}{% endfor %}"
     assert rendered(described, ASK, tools=TOOLS) == "get:"
+    no_remarks = "{{ raise_exception('both') if messages[1].content and messages[1].thinking }}" + HERMES
+    assert "<think>\nhm\nWait\n</think>" in rendered(no_remarks, [*ASK, calling([CALL], "Wait", "hm")])
     in_system = "{% for m in messages %}{{ m.tools if m.role == 'system' }}{% endfor %}"
     assert json.loads(rendered(in_system, ASK, tools=TOOLS)) == [TOOLS[0]["function"]]
 

@@ -1,6 +1,7 @@
 """Turns conversations into token ids with one template."""
 
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,8 +15,9 @@ from forest_jax.models.tokenization.escaping import Escaper, check_unicode
 from forest_jax.models.tokenization.habits import ANSWER, QUESTION, RESULT, Habits
 from forest_jax.models.tokenization.messages import Message
 
+_INSTRUCTING_ROLES = ("system", "developer")
 # These roles' messages come from the operator or the model, who may mean the tokens that they spell.
-_TRUSTED_ROLES = ("system", "developer", "assistant")
+_TRUSTED_ROLES = (*_INSTRUCTING_ROLES, "assistant")
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,6 +89,8 @@ class ChatFormat:
             reserved = frozenset()
             if "tool_calls" in message and self._habits.drops_calls:
                 message = forms.with_calls_in_content(message, self.template)
+            elif "tool_calls" in message and message["content"] and self._habits.refuses_remarks:
+                message = forms.with_remark_in_reasoning(message)
         message["content"] = self._content(message.get("content"), reserved)
         return self.escaper.escape(message, reserved) if reserved else message
 
@@ -113,12 +117,12 @@ class ChatFormat:
 
     def _arrange(self, messages: list[Message], variables: Mapping[str, Any]) -> list[Message]:
         """Give the template the system message that it needs."""
-        roles = [message["role"] for message in messages[:2]]
-        if roles == ["system", "system"] and not self._habits.shows_two_systems:
-            system, *rest = forms.with_one_system_message(messages)
-            messages = [system | {"content": self._content(system["content"], frozenset())}, *rest]
+        roles = list(itertools.takewhile(_INSTRUCTING_ROLES.__contains__, (message["role"] for message in messages)))
+        if len(roles) > 1 and not self._habits.shows_all(roles):
+            joined = "\n\n".join(forms.text_of(message["content"]) for message in messages[: len(roles)])
+            messages = [self._habits.message(roles[0], joined), *messages[len(roles) :]]
         if variables.get("tools") and self._habits.reads_tools_from_system:
-            system, *rest = messages if roles[:1] == ["system"] else [self._habits.message("system", ""), *messages]
+            system, *rest = messages if roles else [self._habits.message("system", ""), *messages]
             messages = [system | {"tools": forms.tools_as_json(variables["tools"])}, *rest]
         return messages
 

@@ -17,7 +17,7 @@ from forest_jax.errors import InputError, first_line
 
 Messages = Sequence[Mapping[str, Any]]
 
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # clients and templates differ on the name
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # clients and templates differ on the name
 _CUT = f"{secrets.randbelow(10**30):030}"  # marks where an open message ends
 
 
@@ -52,7 +52,7 @@ def check_syntax(template: str) -> None:
 def _plain_message(message: Mapping[str, Any]) -> dict[str, Any]:
     """Templates test for missing keys and not for nulls, and each reads the reasoning under one of its names."""
     plain = {key: value for key, value in message.items() if value is not None}
-    if names := [key for key in _REASONING_KEYS if key in plain]:
+    if names := [key for key in REASONING_KEYS if key in plain]:
         plain["reasoning_content"] = plain[names[0]]
         plain.setdefault("thinking", plain[names[0]])
     return plain
@@ -62,7 +62,7 @@ def _with_cut(message: dict[str, Any], key: str) -> dict[str, Any]:
     """Mark the end of one of a message's texts. The space after the mark shows whether the template trims it."""
     match message.get(key):
         case str(text):
-            names = _REASONING_KEYS if key in _REASONING_KEYS else (key,)
+            names = REASONING_KEYS if key in REASONING_KEYS else (key,)
             return message | {name: f"{text}{_CUT} " for name in names if message.get(name) == text}
         case [*parts, {"text": str(text)} as last]:
             return message | {key: [*parts, {**last, "text": f"{text}{_CUT} "}]}

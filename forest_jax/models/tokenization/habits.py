@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,10 +50,9 @@ class Habits:
         """Whether it shows a system message at the start."""
         return _INSTRUCTION in self._instructed(self.message("system", _INSTRUCTION))
 
-    @functools.cached_property
-    def shows_two_systems(self) -> bool:
-        """Whether it shows a second one."""
-        return self._instructed(*[self.message("system", _INSTRUCTION)] * 2).count(_INSTRUCTION) > 1
+    def shows_all(self, roles: Sequence[str]) -> bool:
+        """Whether it shows each of the instructions with which a conversation begins."""
+        return self._instructed(*(self.message(role, _INSTRUCTION) for role in roles)).count(_INSTRUCTION) >= len(roles)
 
     @functools.cached_property
     def reads_tools(self) -> bool:
@@ -80,6 +79,12 @@ class Habits:
     def needs_short_ids(self) -> bool:
         """Whether it refuses ids of calls that are as long as OpenAI's."""
         return bool(self.exchange) and not self._exchange("call_" + "a" * 24)
+
+    @functools.cached_property
+    def refuses_remarks(self) -> bool:
+        """Whether it fails on calls that have both reasoning and content, as gpt-oss's does."""
+        remarking = self._exchange("a" * SHORT_ID_LENGTH, ANSWER, reasoning_content=ANSWER)
+        return bool(self.exchange) and not remarking
 
     @functools.cached_property
     def exchange(self) -> str:
@@ -138,8 +143,8 @@ class Habits:
         tool = {"type": "function", "function": {"name": _FUNCTION, **keys, "parameters": _PARAMETERS}}
         return self.trial([self.message("user", QUESTION)], tools=[tool], add_generation_prompt=True)
 
-    def _exchange(self, call_id: str) -> str:
+    def _exchange(self, call_id: str, remark: str = "", **keys: str) -> str:
         call = {"id": call_id, "type": "function", "function": {"name": _FUNCTION, "arguments": {"key": "value"}}}
-        calling = self.message("assistant", "") | {"tool_calls": [call]}
+        calling = self.message("assistant", remark) | {"tool_calls": [call], **keys}
         result = self.message("tool", RESULT) | {"tool_call_id": call_id}
         return self.trial([self.message("user", QUESTION), calling, result])

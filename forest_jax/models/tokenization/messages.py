@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from forest_jax.errors import InputError
+from forest_jax.models.tokenization.chat_template import REASONING_KEYS
 
 Message = dict[str, Any]
 
@@ -66,11 +67,12 @@ def with_calls_in_content(message: Message, template: str) -> Message:
     return {key: value for key, value in message.items() if key != "tool_calls"} | {"content": content}
 
 
-def with_one_system_message(messages: list[Message]) -> list[Message]:
-    """Join the system messages at the start."""
-    count = next((index for index, message in enumerate(messages) if message["role"] != "system"), len(messages))
-    content = "\n\n".join(text_of(message.get("content")) for message in messages[:count])
-    return [messages[0] | {"content": content}, *messages[count:]]
+def with_remark_in_reasoning(message: Message) -> Message:
+    """Move a message's content to the end of its reasoning, if it has any."""
+    keys = [key for key in REASONING_KEYS if message.get(key)]
+    if not keys:
+        return message
+    return message | {key: f"{message[key]}\n{text_of(message['content'])}" for key in keys} | {"content": ""}
 
 
 def with_description(tool: Any) -> Any:

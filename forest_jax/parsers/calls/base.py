@@ -99,8 +99,11 @@ def any_tool(use: ToolUse, rule_for: Callable[[Tool], str]) -> str:
 
 
 def repeated(first: str, further: str, use: ToolUse) -> str:
-    """The expression for one call, and for more if they are allowed."""
-    return f"{first} ({further})*" if use.is_parallel else first
+    """The expression for one call, and for more if they are allowed.
+
+    Some models end their last call with a newline, which must not force them into another.
+    """
+    return f'{first} ({further})* "\\n"?' if use.is_parallel else first
 
 
 def read_name(stream: Stream) -> Reading[str]:

@@ -62,7 +62,7 @@ class ObjectCalls(CallFormat):
         pad = rules.exactly(self.pad)
         end = f"{pad} {rules.exactly(self.closer)}" if self.closer and opener != BARE else ""
         if self.is_list:
-            calls = repeated(call, f"{rules.exactly(', ')} {call}", use)
+            calls = f"{call} ({rules.exactly(', ')} {call})*" if use.is_parallel else call
             return f"{pad} {rules.exactly('[')} {calls} {rules.exactly(']')} {end}"
         block = f"{pad} {call} {end}"
         return block if self.has_one_call else repeated(block, f"{pad} {rules.exactly(opener)} {block}", use)

@@ -138,7 +138,8 @@ class XmlCalls(CallFormat):
         found = schemas.alternatives(schema, root)
         strings = [schemas.string_terminal(each) for each in found if each["type"] == "string"]
         if not strings:
-            return as_it_is(schema)
+            words = [word for each in found for word in _python_words(each)]
+            return either([as_it_is(schema), *(rules.exactly(word, self.pad, self.value[1]) for word in words)])
         if ANY_TEXT in strings:
             return rules.text_until(self.value[1])
         return either(bare(each) if each["type"] in ("string", "null") else as_it_is(each) for each in found)
@@ -153,6 +154,14 @@ def as_json(text: str, types: Collection[str] = _EVERY_TYPE) -> str:
         if "string" not in types or (is_wanted and kind != "string"):
             return word
     return f'"{escaped(text)}"'
+
+
+def _python_words(schema: schemas.Schema) -> list[str]:
+    """Those of True, False and None that an alternative is sure to allow."""
+    if not schemas.asserted(schema) <= {"type", "enum"}:
+        return []
+    values: list[object] = [True, False] if schema["type"] == "boolean" else [None] if schema["type"] == "null" else []
+    return [str(value) for value in values if value in schema.get("enum", values)]
 
 
 def _refuse_constant(name: str) -> NoReturn:
