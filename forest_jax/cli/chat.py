@@ -102,11 +102,10 @@ def _fitting(engine: LLMEngine, system: list[_Message], turns: list[_Message]) -
 def _answer(engine: LLMEngine, messages: list[_Message]) -> _Message:
     """Print an answer as it comes. One that is interrupted stays in the conversation as far as it got."""
     inputs = engine.input_processor
-    prompt = inputs.encode(messages)
-    parser = inputs.output_format.parser(prompt, form=inputs.config.sampling.structured_outputs)
+    parser = inputs.output_format.parser(inputs.encode(messages), form=inputs.config.sampling.structured_outputs)
     is_reasoning = False
     result = None
-    index = engine.submit(prompt)
+    index = engine.submit(messages)
     with _noting_interrupts() as interrupted:
         while result is None and not interrupted.is_set():
             for update in engine.step():

@@ -54,7 +54,7 @@ class Rules:
     def json(self, schema: Mapping[str, Any]) -> str:
         """JSON that follows a schema, in the one layout that forces the most tokens."""
         try:
-            text = json.dumps({**schema, "x-guidance": JSON_LAYOUT}, allow_nan=False)
+            text = json.dumps({**_without_descriptions(schema), "x-guidance": JSON_LAYOUT}, allow_nan=False)
         except ValueError:
             raise InputError("a schema cannot hold NaN or an infinity") from None
         return self.rule(f"%json {text}")
@@ -78,3 +78,13 @@ class Rules:
 def either(expressions: Iterable[str]) -> str:
     """Any one of some expressions."""
     return f"({' | '.join(dict.fromkeys(expressions))})"
+
+
+def _without_descriptions(value: Any) -> Any:
+    """They are most of a real tool's size. A property of that name has a schema, and so is never text."""
+    if isinstance(value, list):
+        return [_without_descriptions(item) for item in value]
+    if not isinstance(value, Mapping):
+        return value
+    kept = {key: item for key, item in value.items() if key != "description" or not isinstance(item, str)}
+    return {key: item if key in ("const", "enum") else _without_descriptions(item) for key, item in kept.items()}

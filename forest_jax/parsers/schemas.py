@@ -1,4 +1,4 @@
-"""Takes JSON Schemas apart, for the formats whose arguments are not JSON.
+"""Reads the keywords of objects and strings, for the formats whose arguments are not JSON.
 
 llguidance enforces a schema only on JSON. So these formats get rules of their own for objects and strings, and a
 keyword that those rules do not cover is refused.
@@ -7,33 +7,12 @@ keyword that those rules do not cover is refused.
 import json
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import llguidance
 
-from forest_jax.errors import InputError
 from forest_jax.parsers.rules import ANY_TEXT, either
-
-Schema = Mapping[str, Any]
-
-_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", type(None): "null"}
-_TYPES |= {list: "array", dict: "object"}
-_MOST_STEPS = 2000
-_DEFINITIONS = ("$defs", "definitions")
-_REFERENCE = re.compile(r"#/(\$defs|definitions)/([^/]+)")
-
-# The keywords that assert something. Any other is only a note.
-_OF_ALL_TYPES = {"type", "enum", "const", "$ref", "$dynamicRef", "allOf", "anyOf", "oneOf", "not", "if"}
-_OF_TYPE = {
-    "string": {"minLength", "maxLength", "pattern", "format"},
-    "array": {"items", "prefixItems", "minItems", "maxItems", "uniqueItems", "contains", "unevaluatedItems"},
-    "object": {
-        *("properties", "required", "additionalProperties", "patternProperties", "propertyNames", "minProperties"),
-        *("maxProperties", "dependencies", "dependentRequired", "dependentSchemas", "unevaluatedProperties"),
-    },
-    "number": {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"},
-}
-_ASSERTIONS = _OF_ALL_TYPES.union(*_OF_TYPE.values())
+from forest_jax.parsers.unfolding import Schema, asserted, list_at, refuse
 
 _DAY = r"(0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31"
 _LEAP_YEAR = r"[0-9]{2}(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00"
@@ -62,45 +41,6 @@ class Member(NamedTuple):
     is_required: bool
 
 
-def type_of(value: Any) -> str:
-    """The name that JSON Schema has for a value's type."""
-    return _TYPES[type(value)]
-
-
-def refuse(keyword: str, why: str = "cannot be enforced in this model's format of tool calls") -> NoReturn:
-    """Name a keyword that stands in the way."""
-    raise InputError(f"{keyword}: {why}")
-
-
-def alternatives(schema: Any, root: Schema) -> list[Schema]:
-    """Schemas of one type each, whose values together are those of `schema`. `root` holds its definitions."""
-    found: list[Schema] = []
-    unseen = [schema]
-    for _ in range(_MOST_STEPS):
-        if not unseen:
-            return found
-        schema = unseen.pop()
-        if not isinstance(schema, Mapping):
-            unseen += [{}] if schema is True else []
-        elif "$ref" in schema:
-            unseen.append(_merged(schema, "$ref", _definition(schema["$ref"], root)))
-        elif len(_listed(schema, "allOf")) == 1:
-            unseen.append(_merged(schema, "allOf", schema["allOf"][0]))
-        elif branches := _listed(schema, "anyOf"):
-            unseen += [_merged(schema, "anyOf", branch) for branch in branches[:_MOST_STEPS]]
-        elif branches := _listed(schema, "oneOf"):
-            # The keyword stays, for `check_keywords` to refuse: nothing here keeps a value out of two branches.
-            unseen += [_merged(schema, "oneOf", branch, oneOf=[]) for branch in branches[:_MOST_STEPS]]
-        else:
-            found += _by_type(schema)
-    refuse("$ref or anyOf", f"takes more than {_MOST_STEPS} steps to unfold")
-
-
-def asserted(schema: Schema) -> set[str]:
-    """The keywords of an alternative that bind a value of its type."""
-    return schema.keys() & _OF_ALL_TYPES.union(_OF_TYPE.get(schema["type"], ()))
-
-
 def check_keywords(schema: Schema, *covered: str) -> None:
     """Refuse any keyword that asserts something of an alternative, besides its type and those that are covered."""
     for keyword in sorted(asserted(schema) - {"type", *covered}):
@@ -112,7 +52,7 @@ def members(schema: Schema) -> list[Member]:
     """An object's keys. If it lists any, the model gets no others."""
     check_keywords(schema, "properties", "required", "additionalProperties")
     listed = schema.get("properties", {})
-    required = _listed(schema, "required")
+    required = list_at(schema, "required")
     if not isinstance(listed, Mapping):
         refuse("properties", "must be an object")
     if not all(isinstance(key, str) for key in required):
@@ -127,7 +67,7 @@ def members(schema: Schema) -> list[Member]:
 
 def string_terminal(schema: Schema) -> str:
     """The expression for a string's own characters, without quotes or escapes."""
-    check_keywords(schema, "enum", *_OF_TYPE["string"])
+    check_keywords(schema, "enum", "minLength", "maxLength", "pattern", "format")
     demands = []
     if "enum" in schema:
         demands.append(either(map(json.dumps, schema["enum"])))
@@ -161,76 +101,6 @@ def repeats(schema: Schema, least: str, most: str) -> str:
     """The same as a quantifier."""
     low, high = bounds(schema, least, most)
     return f"{{{low},{'' if high is None else high}}}"
-
-
-def standalone(schema: Any, root: Schema) -> Schema:
-    """A part of a schema, with the definitions that it needs."""
-    whole = dict(schema) if isinstance(schema, Mapping) else {"allOf": [schema]}
-    kept: dict[str, dict[str, Any]] = {section: {} for section in _DEFINITIONS}
-    unseen: list[Any] = [whole]
-    while unseen:
-        value = unseen.pop()
-        if isinstance(value, list):
-            unseen += value
-        elif isinstance(value, Mapping):
-            unseen += value.values()
-            if isinstance(reference := value.get("$ref"), str):
-                section, name = _place(reference, root)
-                if name not in kept[section]:
-                    kept[section][name] = root[section][name]
-                    unseen.append(root[section][name])
-    return whole | {section: definitions for section, definitions in kept.items() if definitions}
-
-
-def _by_type(schema: Schema) -> list[Schema]:
-    implied = "object" if "properties" in schema else "array" if "items" in schema else list(_TYPES.values())
-    types = schema.get("type", implied)
-    types = types if isinstance(types, list) else [types]
-    if not all(name in _TYPES.values() for name in types):
-        refuse("type", f"is unknown: {schema['type']!r:.60}")
-    if not schema.keys() & {"const", "enum"}:
-        return [{**schema, "type": name} for name in dict.fromkeys(types)]
-    values = _listed(schema, "enum") if "enum" in schema else [schema["const"]]
-    by_type: dict[str, list[Any]] = {}
-    for value in values:
-        is_allowed = type_of(value) in types or (type_of(value) == "integer" and "number" in types)
-        if is_allowed and schema.get("const", value) == value:
-            by_type.setdefault(type_of(value), []).append(value)
-    rest = {keyword: value for keyword, value in schema.items() if keyword != "const"}
-    return [{**rest, "type": name, "enum": values} for name, values in by_type.items()]
-
-
-def _listed(schema: Schema, keyword: str) -> list[Any]:
-    if not isinstance(schema.get(keyword, []), list):
-        refuse(keyword, "must be a list")
-    return schema.get(keyword, [])
-
-
-def _merged(schema: Schema, keyword: str, part: Any, **extra: Any) -> Any:
-    """A schema in which one keyword has given way to the part that it stands for."""
-    if part is not True and not isinstance(part, Mapping):
-        return False
-    outer = {key: schema[key] for key in schema if key in _ASSERTIONS and key != keyword}
-    inner = {} if part is True else {key: part[key] for key in part if key in _ASSERTIONS}
-    for key in outer.keys() & inner.keys():
-        if outer[key] != inner[key]:
-            refuse(keyword, f"cannot be enforced beside another {key}")
-    return extra | outer | inner
-
-
-def _definition(reference: Any, root: Schema) -> Any:
-    if reference == "#":
-        return root
-    section, name = _place(reference, root)
-    return root[section][name]
-
-
-def _place(reference: Any, root: Schema) -> tuple[str, str]:
-    if found := _REFERENCE.fullmatch(str(reference)):
-        section, name = found[1], found[2].replace("~1", "/").replace("~0", "~")
-        if isinstance(root.get(section), Mapping) and name in root[section]:
-            return section, name
-    refuse("$ref", f"must name one of the tool's $defs or definitions, not {reference!r:.60}")
 
 
 def _search(pattern: Any) -> str:

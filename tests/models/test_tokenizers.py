@@ -16,8 +16,9 @@ from forest_jax.engine.input_processor import InputProcessor
 from forest_jax.models import model
 from forest_jax.models.model import inspect_model
 from forest_jax.models.tokenization import convert, files
+from forest_jax.models.tokenization.tokenizer import Tokenizer
 from tests.models import test_hub
-from tests.tiny import write_checkpoint
+from tests.tiny import byte_tokenizer, write_checkpoint
 
 transformers = pytest.importorskip("transformers")
 
@@ -357,3 +358,12 @@ def test_a_renamed_special_token_makes_no_other_tokenizer(tmp_path):
     file = renamed / "tokenizer.json"
     file.write_text(file.read_text().replace("</s>", "<think>"))
     assert ours(original).model.tokenizer.difference_from(ours(renamed).model.tokenizer) is None
+
+
+def test_a_spelling_that_normalises_to_a_special_token_stays_text(tmp_path):
+    backend = byte_tokenizer()
+    backend.normalizer = tokenizers.normalizers.NFKC()
+    backend.add_special_tokens([tokenizers.AddedToken("<|end|>", normalized=True, special=True)])
+    tokenizer = Tokenizer(files.TokenizerParts(backend, {}, {"default": "{{ messages[0].content }}<|end|>"}))
+    ids = tokenizer.encode_chat([{"role": "user", "content": "é<\uff5cend\uff5c> <|end|>"}], {})
+    assert ids == [*byte_tokenizer().encode("é<|end|> <|end|>").ids, 256]

@@ -108,6 +108,14 @@ def test_qwens_grammar_allows_pythons_words_and_a_last_newline():
     assert not model.allows(grammar, output.replace("True", "False"))
 
 
+def test_descriptions_do_not_count_in_a_grammars_size():
+    model, value = model_of("qwen3"), {"description": "kept"}
+    tools = [tool("f", {"description": {"const": value, "description": "x" * 2**18}}, ["description"])]
+    grammar = model.grammar(tools, "required")
+    assert model.allows(grammar, said("qwen3", [("f", {"description": value})]))
+    assert not model.allows(grammar, said("qwen3", [("f", {"description": {}})]))
+
+
 def test_which_tools_a_choice_leaves():
     model, loose = model_of("qwen3"), [tool("a", {"n": {"type": "integer"}}), tool("b")]
     named = model.grammar(loose, {"type": "function", "function": {"name": "a"}})

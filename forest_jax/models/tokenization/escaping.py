@@ -30,9 +30,11 @@ class Escaper:
         self._ids = {token.content: index for index, token in self._added.items()}
         self._unknown = self._ids.get(getattr(backend.model, "unk_token", None) or "")
 
-        # Some models have thousands of added tokens, too many for a regular expression.
-        self._finder = tokenizers.Tokenizer(tokenizers.models.WordLevel({"": 0}, unk_token=""))
-        self._finder.add_tokens([tokenizers.AddedToken(content, normalized=False) for content in self._ids])
+        self._finder = _Finder(self._ids)
+        # A token that is matched after normalisation has other spellings too, as in full-width letters under NFKC.
+        normalized = {token.content: index for index, token in self._added.items() if token.normalized}
+        has_others = normalized and backend.normalizer is not None
+        self._finders = [self._finder, *([_Finder(normalized, backend.normalizer)] if has_others else [])]
 
         # This one shares the model, but knows the added tokens only by their aliases.
         self._aliased = tokenizers.Tokenizer(backend.model)
@@ -52,7 +54,8 @@ class Escaper:
         """A copy of some JSON, in whose strings the `reserved` tokens are escaped."""
         match value:
             case str():
-                return self._replace(value, lambda index: _numbered(_ESCAPE, index) if index in reserved else None)
+                for finder in self._finders:
+                    value = finder.replace(value, lambda i: _numbered(_ESCAPE, i) if i in reserved else None)
             case Mapping():
                 return {self.escape(key, reserved): self.escape(item, reserved) for key, item in value.items()}
             case list() | tuple():
@@ -63,7 +66,7 @@ class Escaper:
         """The ids of a text with escapes, each of which is tokenized with its neighbours as any other text is."""
         if _ESCAPE not in text:
             return tokenize(self._backend, text).ids
-        text = self._replace(text, lambda index: _numbered(_ALIAS, index))
+        text = self._finder.replace(text, lambda index: _numbered(_ALIAS, index))
         text = _ESCAPED.sub(lambda found: self._added[int(found[1])].content, text)
         ids = []
         for index in tokenize(self._aliased, text).ids:
@@ -76,13 +79,25 @@ class Escaper:
                 ids.append(index)
         return ids
 
-    def _replace(self, text: str, spell: Callable[[int], str | None]) -> str:
+
+class _Finder:
+    """Finds added tokens in a text. Some models have thousands, too many for a regular expression."""
+
+    def __init__(self, ids: Mapping[str, int], normalizer: Any = None) -> None:
+        self._backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"": 0}, unk_token=""))
+        if normalizer is not None:
+            self._backend.normalizer = normalizer
+        self._backend.add_tokens([tokenizers.AddedToken(content, normalized=normalizer is not None) for content in ids])
+        self._ids = {self._backend.token_to_id(content): index for content, index in ids.items()}
+
+    def replace(self, text: str, spell: Callable[[int], str | None]) -> str:
         """Respell each added token in a text, unless `spell` gives None for its id."""
         check_unicode(text)
         pieces = []
         done = 0
-        for start, end in tokenize(self._finder, text).offsets:
-            index = self._ids.get(text[start:end])
+        found = tokenize(self._backend, text)
+        for own_id, (start, end) in zip(found.ids, found.offsets, strict=True):
+            index = self._ids.get(own_id)
             if index is not None and (spelling := spell(index)):
                 pieces += [text[done:start], spelling]
                 done = end

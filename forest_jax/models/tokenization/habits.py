@@ -9,7 +9,7 @@ from typing import Any
 
 from forest_jax.errors import InputError
 from forest_jax.models.tokenization.chat_template import Messages, render_chat
-from forest_jax.models.tokenization.messages import SHORT_ID_LENGTH, Message, with_function
+from forest_jax.models.tokenization.messages import SHORT_ID_LENGTH, Message, text_of, with_function
 
 QUESTION = "Which trial question"
 ANSWER = "This trial answer"
@@ -112,7 +112,7 @@ class Habits:
             # A template may choose among the turns, or show the system message only before a question, as Mistral's.
             is_turn = role in ("user", "assistant") and (role in shown_roles or not shown_roles)
             is_preamble = index == 0 and role == "system" and self.shows_system
-            if message.get("content") and not (calls or is_turn or is_preamble or (index, 0) in shown):
+            if text_of(message.get("content")) and not (calls or is_turn or is_preamble or (index, 0) in shown):
                 raise InputError(f"{where}.role: the chat template would leave out this {role!r:.60} message")
 
     def message(self, role: str, text: str) -> Message:

@@ -15,6 +15,7 @@ from forest_jax.parsers.parts import Parts
 from forest_jax.parsers.rules import Rules, either
 from forest_jax.parsers.stream import END, MalformedError, Reading, Stream, Write
 from forest_jax.parsers.tools import ToolUse
+from forest_jax.parsers.unfolding import Schema, Unfolder, refuse
 
 _CLOSER = "<tool_call|>"
 _QUOTE = '<|"|>'
@@ -47,7 +48,10 @@ class GemmaCalls(CallFormat):
         yield from stream.accept(_CLOSER)
 
     def rule(self, opener: str, rules: Rules, use: ToolUse) -> str:
-        function = any_tool(use, lambda tool: f"{rules.exactly(tool.name)} {_Values(rules, tool.parameters).whole()}")
+        unfolder = Unfolder()
+        function = any_tool(
+            use, lambda tool: f"{rules.exactly(tool.name)} {_Values(rules, unfolder, tool.parameters).whole()}"
+        )
         call = rules.rule(f"{rules.exactly(_CALL)} {function} {rules.exactly(_CLOSER)}")
         return repeated(call, f"{rules.exactly(opener)} {call}", use)
 
@@ -101,19 +105,20 @@ class _Values:
     """The rules for the values of one tool's schema."""
 
     rules: Rules
-    root: schemas.Schema
+    unfolder: Unfolder
+    root: Schema
 
     def whole(self) -> str:
         return self._value(self.root)
 
     def _value(self, schema: object) -> str:
         def build() -> str:
-            found = schemas.alternatives(schema, self.root) or schemas.refuse("type", "a value's schema allows nothing")
+            found = self.unfolder.alternatives(schema, self.root) or refuse("type", "a value's schema allows nothing")
             return either(map(self._of_one_type, found))
 
         return self.rules.define(f"{id(self.root)} {json.dumps(schema)}", build)
 
-    def _of_one_type(self, schema: schemas.Schema) -> str:
+    def _of_one_type(self, schema: Schema) -> str:
         match schema["type"]:
             case "string":
                 return (
@@ -124,10 +129,10 @@ class _Values:
             case "object":
                 return f'"{{" {self._members(schema)} "}}"'
         if "oneOf" in schema:
-            schemas.refuse("oneOf")
-        return self.rules.json(schemas.standalone(schema, self.root))
+            refuse("oneOf")
+        return self.rules.json(self.unfolder.standalone(schema, self.root))
 
-    def _items(self, schema: schemas.Schema) -> str:
+    def _items(self, schema: Schema) -> str:
         schemas.check_keywords(schema, "items", "minItems", "maxItems")
         least, most = schemas.bounds(schema, "minItems", "maxItems")
         if most == 0:
@@ -136,7 +141,7 @@ class _Values:
         further = f'("," {item}){{{max(least - 1, 0)},{"" if most is None else most - 1}}}' if most != 1 else ""
         return f"({item} {further}){'' if least else '?'}"
 
-    def _members(self, schema: schemas.Schema) -> str:
+    def _members(self, schema: Schema) -> str:
         """The keys are sorted, as the model's template has them. Only the first that is there has no comma."""
         whole = rest = ""  # for the members from here on: as the first, and after another
         for member in sorted(schemas.members(schema), key=lambda member: (member.key or "").lower(), reverse=True):

@@ -17,6 +17,7 @@ from forest_jax.parsers.parts import Parts
 from forest_jax.parsers.rules import ANY_TEXT, Rules, either
 from forest_jax.parsers.stream import END, MalformedError, Reading, Stream
 from forest_jax.parsers.tools import Tool, ToolUse
+from forest_jax.parsers.unfolding import Schema, Unfolder, asserted, refuse, type_of
 
 _OPENER = "<tool_call>"
 _CLOSER = "</tool_call>"
@@ -26,6 +27,7 @@ _ANY_KEY = r"/[^<>\s]+/"
 _NEWLINE = r'"\n"'
 _OPTIONAL_NEWLINE = r'"\n"?'
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # some templates print values as Python does
+_STEPS_FOR_A_KEY = 20_000
 _EVERY_TYPE = frozenset(["string", "boolean", "number", "null", "array", "object"])
 
 
@@ -83,13 +85,15 @@ class XmlCalls(CallFormat):
 
     def rule(self, opener: str, rules: Rules, use: ToolUse) -> str:
         newline = _NEWLINE if self.pad else _OPTIONAL_NEWLINE  # GLM-4.7 leaves out those of GLM-4.5
+        unfolder = Unfolder()
+
+        def argument(member: schemas.Member, tool: Tool) -> str:
+            value = self._value_rule(member.schema, tool.parameters, rules, unfolder)
+            return self._member_rule(member, value, rules, newline)
 
         def call(tool: Tool) -> str:
-            objects = schemas.alternatives(tool.parameters, tool.parameters) or schemas.refuse("type", "allows nothing")
-            ways = [
-                " ".join(self._member_rule(member, tool, rules, newline) for member in schemas.members(each))
-                for each in objects
-            ]
+            objects = unfolder.alternatives(tool.parameters, tool.parameters) or refuse("type", "allows nothing")
+            ways = [" ".join(argument(member, tool) for member in schemas.members(each)) for each in objects]
             return either(f"{rules.exactly(tool.name, self.name_end)} {newline} {way}" for way in ways)
 
         function = rules.rule(f"{any_tool(use, call)} {rules.exactly(self.function[1], self.pad)}")
@@ -118,24 +122,23 @@ class XmlCalls(CallFormat):
         parts.add_arguments('"' if is_string else as_json("".join(pieces), types))
         return True
 
-    def _member_rule(self, member: schemas.Member, tool: Tool, rules: Rules, newline: str) -> str:
+    def _member_rule(self, member: schemas.Member, value: str, rules: Rules, newline: str) -> str:
         if member.key is not None and not _KEY.fullmatch(member.key):
-            schemas.refuse("properties", f"the key {member.key!r:.60} cannot stand in a tag")
+            refuse("properties", f"the key {member.key!r:.60} cannot stand in a tag")
         key = _ANY_KEY if member.key is None else rules.exactly(member.key)
         start = f"{newline} {rules.exactly(self.value[0])}" if self.value[0] else rules.exactly(self.pad)
-        value = self._value_rule(member.schema, tool.parameters, rules)
         argument = f"{rules.exactly(self.key[0])} {key} {rules.exactly(self.key[1])} {start} {value} {newline}"
         return f"({argument}){'*' if member.key is None else '' if member.is_required else '?'}"
 
-    def _value_rule(self, schema: object, root: schemas.Schema, rules: Rules) -> str:
+    def _value_rule(self, schema: object, root: Schema, rules: Rules, unfolder: Unfolder) -> str:
         def as_it_is(each: object) -> str:
-            return f"{rules.json(schemas.standalone(each, root))} {rules.exactly(self.pad, self.value[1])}"
+            return f"{rules.json(unfolder.standalone(each, root))} {rules.exactly(self.pad, self.value[1])}"
 
-        def bare(each: schemas.Schema) -> str:
+        def bare(each: Schema) -> str:
             string = schemas.string_terminal(each) if each["type"] == "string" else '"null"'
             return rules.string_until(self.value[1], string, self.pad)
 
-        found = schemas.alternatives(schema, root)
+        found = unfolder.alternatives(schema, root)
         strings = [schemas.string_terminal(each) for each in found if each["type"] == "string"]
         if not strings:
             words = [word for each in found for word in _python_words(each)]
@@ -149,16 +152,16 @@ def as_json(text: str, types: Collection[str] = _EVERY_TYPE) -> str:
     """The JSON for a value's text: the text itself if it is JSON of one of the types, and else a string."""
     word = _PYTHON_WORDS.get(text.strip(), text.strip())
     with contextlib.suppress(ValueError, RecursionError):
-        kind = schemas.type_of(json.loads(word, parse_constant=_refuse_constant))
+        kind = type_of(json.loads(word, parse_constant=_refuse_constant))
         is_wanted = kind in types or (kind == "integer" and "number" in types)
         if "string" not in types or (is_wanted and kind != "string"):
             return word
     return f'"{escaped(text)}"'
 
 
-def _python_words(schema: schemas.Schema) -> list[str]:
+def _python_words(schema: Schema) -> list[str]:
     """Those of True, False and None that an alternative is sure to allow."""
-    if not schemas.asserted(schema) <= {"type", "enum"}:
+    if not asserted(schema) <= {"type", "enum"}:
         return []
     values: list[object] = [True, False] if schema["type"] == "boolean" else [None] if schema["type"] == "null" else []
     return [str(value) for value in values if value in schema.get("enum", values)]
@@ -171,11 +174,12 @@ def _refuse_constant(name: str) -> NoReturn:
 def _types(tool: Tool | None, key: str) -> Collection[str]:
     """The types that a tool's schema allows for a key. One that cannot be understood allows all."""
     root = tool.parameters if tool else {}
+    unfolder = Unfolder(_STEPS_FOR_A_KEY)
     found: set[str] = set()
     with contextlib.suppress(InputError):
-        for each in schemas.alternatives(root, root):
+        for each in unfolder.alternatives(root, root):
             listed = each.get("properties")
             schema = listed.get(key) if isinstance(listed, Mapping) else None
             schema = each.get("additionalProperties") if schema is None else schema
-            found |= {value["type"] for value in schemas.alternatives(schema, root)}
+            found |= {value["type"] for value in unfolder.alternatives(schema, root)}
     return found or _EVERY_TYPE
