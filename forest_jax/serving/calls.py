@@ -4,11 +4,13 @@ import asyncio
 import json
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from typing import Any
 
 from forest_jax.engine.async_engine import AsyncRequest
-from forest_jax.engine.request import Result, Update
+from forest_jax.engine.request import Update
 from forest_jax.errors import first_line
-from forest_jax.serving.answers import Answer, Json
+from forest_jax.serving.answers import Answer
+from forest_jax.serving.json_text import Json, write
 
 logger = logging.getLogger(__name__)
 
@@ -29,36 +31,47 @@ class Call:
     """Its task ends when the client has gone or has its whole answer, and aborts whatever still runs then."""
 
     def __init__(
-        self,
-        choices: Sequence[AsyncRequest],
-        answer: Answer,
-        disconnected: Callable[[], Awaitable[None]],
+        self, choices: Sequence[AsyncRequest], answer: Answer, disconnected: Callable[[], Awaitable[None]]
     ) -> None:
         self._choices = choices
         self._answer = answer
-        self._results: dict[int, Result] = {}
         self._queue: asyncio.Queue[tuple[int, Update | Exception | _Aborted]] = asyncio.Queue()
         self.task = asyncio.create_task(self._run(disconnected))
 
-    async def whole(self) -> Json:
+    async def whole(self) -> bytes:
         """Return the response, once every choice has ended."""
-        async for _ in self._updates():
-            pass
-        return self._answer.whole(self._results)
+        updates = [pair async for pair in self._updates()]
+        return await asyncio.to_thread(lambda: write(self._answer.whole(updates)))
 
-    async def events(self, *, with_usage: bool) -> AsyncIterator[str]:
+    async def events(self) -> AsyncIterator[bytes]:
         """Yield server-sent events. The status has been sent by now, so a failure is an event too."""
         try:
             async for index, update in self._updates():
-                yield _event(self._answer.chunk(index, update))
-            if with_usage:
-                yield _event(self._answer.usage_chunk(self._results))
+                if not self._answer.is_small(index, update):
+                    yield await self._write_aside(self._answer.add, index, update)
+                elif events := self._answer.add(index, update):
+                    yield self._frame(events, lambda event: json.dumps(event).encode())
+                    await asyncio.sleep(0)  # neither a full queue nor a socket with room gives others a turn
+            yield await self._write_aside(self._answer.end)
         except Refusal as refusal:
-            yield _event(refusal.body)
-        yield "data: [DONE]\n\n"
+            yield await self._write_aside(self._answer.fail, refusal.body)
+        if not self._answer.names_events:
+            yield b"data: [DONE]\n\n"
+
+    async def _write_aside(self, make: Callable[..., list[Json]], *arguments: Any) -> bytes:
+        return await asyncio.to_thread(lambda: self._frame(make(*arguments), write))
+
+    def _frame(self, events: list[Json], as_json: Callable[[Json], bytes]) -> bytes:
+        lines = []
+        for event in events:
+            if self._answer.names_events:
+                lines.append(f"event: {event['type']}\n".encode())
+            lines += [b"data: ", as_json(event), b"\n\n"]
+        return b"".join(lines)
 
     async def _updates(self) -> AsyncIterator[tuple[int, Update]]:
-        while len(self._results) < len(self._choices):
+        unfinished = len(self._choices)
+        while unfinished:
             index, item = await self._queue.get()
             if isinstance(item, _Aborted):
                 raise Refusal(499, "the request was aborted")
@@ -67,7 +80,7 @@ class Call:
             if item.result:
                 if item.result.error:
                     raise _failure(item.result.error)
-                self._results[index] = item.result
+                unfinished -= 1
             yield index, item
 
     async def _run(self, disconnected: Callable[[], Awaitable[None]]) -> None:
@@ -98,9 +111,7 @@ def _error_type(status: int) -> str:
 
 
 def _failure(cause: str) -> Refusal:
+    if cause.startswith("the grammar"):  # the caller's own, so trying again would not help
+        return Refusal(400, cause, "grammar_dead_end")
     logger.warning("a request failed: %s", cause)
     return Refusal(500, f"the request failed: {cause}")
-
-
-def _event(content: Json) -> str:
-    return f"data: {json.dumps(content)}\n\n"

@@ -1,25 +1,26 @@
-"""Every route of the server. To add one, write a function here and decorate it with `v1` or `unguarded`.
+"""The routes of the protocol. To add one, write a function here and decorate it with `v1`, `guarded` or `unguarded`.
 
 A parameter of the type `Served` gets the `Service`. To refuse a call, raise `InputError` for a 400, or else `Refusal`.
-The bodies of requests are described in `protocol.py`, and those of responses in `answers.py`.
+Bodies are described in `protocol.py` and read in `handlers.py`, and responses are made in `answers.py`.
 """
 
 import functools
 import json
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 
-from forest_jax.serving.answers import Json
 from forest_jax.serving.calls import Refusal
-from forest_jax.serving.protocol import ChatBody, CompletionBody, Settings, read_body
+from forest_jax.serving.handlers import Job
+from forest_jax.serving.json_text import Json
 from forest_jax.serving.service import Service
 
 _MOST_BYTES = 8 << 20
+_JSON = "application/json"
 
 
 async def _service(request: Request) -> Service:
@@ -50,35 +51,57 @@ async def list_models(service: Served) -> Response:
 
 @v1.get("/models/{name:path}")
 async def show_model(name: str, service: Served) -> Response:
-    service.check_model(name)
+    service.handlers.check_model(name)
     return json_response(service.model_card)
 
 
 @v1.post("/chat/completions")
 async def chat_completions(request: Request, service: Served) -> Response:
-    body, settings = read_body(ChatBody, await _read_content(request))
-    return await _generate(request, service, body, settings)
+    return await _generate(request, service, service.handlers.chat)
 
 
 @v1.post("/completions")
 async def completions(request: Request, service: Served) -> Response:
-    body, settings = read_body(CompletionBody, await _read_content(request))
-    return await _generate(request, service, body, settings)
+    return await _generate(request, service, service.handlers.completions)
+
+
+@v1.post("/responses")
+async def responses(request: Request, service: Served) -> Response:
+    return await _generate(request, service, service.handlers.responses)
+
+
+@v1.api_route("/responses/{rest:path}", methods=["GET", "POST", "DELETE"])
+async def stored_response() -> Response:
+    raise Refusal(404, "this server stores no responses, and has only POST /v1/responses")
+
+
+@guarded.post("/tokenize")
+async def tokenize(request: Request, service: Served) -> Response:
+    return Response(await service.read(service.handlers.tokenize, await _read_content(request)), media_type=_JSON)
+
+
+@guarded.post("/detokenize")
+async def detokenize(request: Request, service: Served) -> Response:
+    return Response(await service.read(service.handlers.detokenize, await _read_content(request)), media_type=_JSON)
+
+
+@guarded.get("/tokenizer_info")
+async def tokenizer_info(service: Served) -> Response:
+    chat_format = service.input_processor.chat_format
+    return json_response({**service.tokenizer.named_tokens, "chat_template": chat_format and chat_format.template})
 
 
 def json_response(content: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     """Return JSON in ASCII, which can carry whatever a caller sent."""
-    return Response(json.dumps(content), status, headers, "application/json")
+    return Response(json.dumps(content), status, headers, _JSON)
 
 
-async def _generate(
-    request: Request, service: Service, body: ChatBody | CompletionBody, settings: Settings
-) -> Response:
-    call = await service.start_call(body, settings, functools.partial(_wait_for_disconnect, request))
-    if not body.stream:
-        return json_response(await call.whole())
-    events = call.events(with_usage=body.stream_options.include_usage)
-    return StreamingResponse(events, headers={"Cache-Control": "no-cache"}, media_type="text/event-stream")
+async def _generate(request: Request, service: Service, handler: Callable[[bytes], Job]) -> Response:
+    job = await service.read(handler, await _read_content(request))
+    call = await service.start_call(job, functools.partial(_wait_for_disconnect, request))
+    if not job.stream:
+        return Response(await call.whole(), media_type=_JSON)
+    return StreamingResponse(call.events(), headers={"Cache-Control": "no-cache"}, media_type="text/event-stream")
 
 
 async def _read_content(request: Request) -> bytes:

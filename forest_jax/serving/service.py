@@ -1,17 +1,22 @@
-"""What the routes share: the engine and its queue's limit."""
+"""What the routes share: the engine, its queue's limit, and the threads that read bodies."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
-from forest_jax.config.sections import SamplingParams
 from forest_jax.engine.async_engine import AsyncEngine
 from forest_jax.engine.llm_engine import LLMEngine
 from forest_jax.errors import InputError
-from forest_jax.serving.answers import Answer, ChatAnswer
 from forest_jax.serving.calls import Call, Refusal
-from forest_jax.serving.protocol import ChatBody, CompletionBody, Settings
+from forest_jax.serving.handlers import Handlers, Job
+
+_LARGE_BODY = 64 << 10  # bytes
+_LARGE_AT_ONCE = 2
+
+Outcome = TypeVar("Outcome")
 
 
 @dataclass(frozen=True)
@@ -24,7 +29,7 @@ class Options:
 
 
 class Service:
-    """One served model."""
+    """One served model. Its calls are submitted to `served`, which runs the engine."""
 
     def __init__(self, engine: LLMEngine, options: Options, served: AsyncEngine) -> None:
         tokenizer = engine.input_processor.model.tokenizer
@@ -42,39 +47,33 @@ class Service:
             "max_model_len": self.input_processor.max_context,
         }
         self._most_choices = engine.core.scheduler.max_concurrency + options.max_queue
+        self.handlers = Handlers(options.model, self.input_processor, tokenizer, self._most_choices)
+        self._large = asyncio.Semaphore(_LARGE_AT_ONCE)
         self._tasks: set[asyncio.Task[None]] = set()  # the event loop keeps only weak references
 
-    def check_model(self, name: str | None) -> None:
-        """Refuse a call for another model. The name may leave out its organisation."""
-        served = self.options.model
-        if name not in (None, served, served.rpartition("/")[2]):
-            raise Refusal(404, f"the model {name!r:.100} is not served; {served!r} is", "model_not_found", "model")
+    async def read(self, handler: Callable[[bytes], Outcome], content: bytes) -> Outcome:
+        """Run a handler on another thread. Large bodies take turns, which bounds memory and lets small ones pass."""
+        async with self._large if len(content) > _LARGE_BODY else contextlib.nullcontext():
+            outcome = await asyncio.to_thread(_without_frames, handler, content)
+        if isinstance(outcome, InputError | Refusal):
+            raise outcome
+        return outcome
 
-    async def start_call(
-        self, body: ChatBody | CompletionBody, settings: Settings, disconnected: Callable[[], Awaitable[None]]
-    ) -> Call:
-        """Check a call, and submit all its choices or none."""
-        self.check_model(body.model)
-        count = body.n if isinstance(body, ChatBody) else body.n * len(body.prompts)
-        if count > self._most_choices:
-            raise InputError(f"n: this call has {count} choices, and the server holds at most {self._most_choices}")
-        prompts = await asyncio.to_thread(self._encode, body, settings.params)
-        if self.engine.unfinished + count > self._most_choices:
+    async def start_call(self, job: Job, disconnected: Callable[[], Awaitable[None]]) -> Call:
+        """Wait for a call's grammars, and submit all its choices or none."""
+        await job.compiled()
+        if self.engine.unfinished + len(job.choices) > self._most_choices:
             raise Refusal(429, "the queue is full; try again soon", "queue_full")
-
-        choices = [self.engine.submit(tokens, settings.of_choice(i)) for tokens in prompts for i in range(body.n)]
-        answer_class = ChatAnswer if isinstance(body, ChatBody) else Answer
-        answer = answer_class(self.options.model, self.tokenizer.token_bytes, body.n)
-        call = Call(choices, answer, disconnected)
+        call = Call([self.engine.submit(*choice) for choice in job.choices], job.answer, disconnected)
         self._tasks.add(call.task)
         call.task.add_done_callback(self._tasks.discard)
         return call
 
-    def _encode(self, body: ChatBody | CompletionBody, params: SamplingParams) -> list[list[int]]:
-        if isinstance(body, ChatBody):
-            prompts = [self.input_processor.encode(body.messages, body.variables)]
-        else:
-            prompts = [self.input_processor.encode(prompt, is_raw=True) for prompt in body.prompts]
-        for tokens in prompts:
-            self.input_processor.check(tokens, self.input_processor.settings(params))
-        return prompts
+
+def _without_frames(handler: Callable[[bytes], Outcome], content: bytes) -> Outcome | InputError | Refusal:
+    """A refusal's traceback would keep the whole parsed body in memory until the next collection of cycles."""
+    try:
+        return handler(content)
+    except (InputError, Refusal) as refusal:
+        refusal.__context__ = refusal.__cause__ = None
+        return refusal.with_traceback(None)

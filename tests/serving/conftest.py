@@ -1,4 +1,5 @@
 import contextlib
+import json
 import socket
 import threading
 import time
@@ -10,6 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from forest_jax.serving.app import make_app
 from forest_jax.serving.service import Options
+from tests.serving import agent
 
 
 def wait_until(condition):
@@ -21,7 +23,13 @@ def wait_until(condition):
 
 def connect(url, key="none"):
     http = openai.DefaultHttpxClient(trust_env=False)  # no proxy stands between us and loopback
-    return openai.OpenAI(base_url=url, api_key=key, max_retries=0, timeout=60, http_client=http)
+    return openai.OpenAI(base_url=url, api_key=key, max_retries=0, timeout=240, http_client=http)
+
+
+def post(client, route, body):
+    """A call that the official client would not make. The body is JSON's bytes, or its value."""
+    content = body if isinstance(body, bytes) else json.dumps(body).encode()
+    return client._client.post(client.base_url.join(route), content=content, headers=client.auth_headers, timeout=240)
 
 
 def metrics(client):
@@ -56,3 +64,37 @@ def serving(engine, **options):
 def client(engine):
     with serving(engine) as client:
         yield client
+
+
+@pytest.fixture(scope="session")
+def agent_folder(tmp_path_factory):
+    return agent.write_model(tmp_path_factory.mktemp("agent"))
+
+
+@pytest.fixture(scope="module")
+def agent_engine(agent_folder):
+    return agent.make_engine(agent_folder)
+
+
+@pytest.fixture
+def agent_client(agent_engine):
+    with serving(agent_engine) as client:
+        yield client
+
+
+@pytest.fixture
+def say(agent_engine, agent_folder, monkeypatch):
+    """Makes the random model write a given text, and returns a list that gets the text of each prompt."""
+    tokenizer, submit = agent.read_tokenizer(agent_folder), agent_engine._engine.submit
+
+    def script(text):
+        tokens, prompts = tokenizer.encode(text + agent.END).ids, []
+
+        def forced(prompt, params, **_):
+            prompts.append(tokenizer.decode(prompt, skip_special_tokens=False))
+            return submit(prompt, params, constraint=lambda output: tokens[len(output) : len(output) + 1] or None)
+
+        monkeypatch.setattr(agent_engine._engine, "submit", forced)
+        return prompts
+
+    return script

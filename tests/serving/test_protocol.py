@@ -1,5 +1,7 @@
 """The official client against the server."""
 
+import asyncio
+import itertools
 import re
 import signal
 import socket
@@ -13,8 +15,9 @@ from scipy import special
 
 from forest_jax import SamplingParams
 from forest_jax.cli.main import main
+from forest_jax.serving.calls import Call
 from tests.engine.test_serving import assert_nothing_is_held
-from tests.serving.conftest import connect, metrics, serving, wait_until
+from tests.serving.conftest import connect, metrics, post, serving, wait_until
 from tests.tiny import byte_tokenizer
 
 HI = {"model": "org/tiny", "messages": [{"role": "user", "content": "Hi"}]}
@@ -80,9 +83,14 @@ def test_completions_take_no_template_and_keep_a_seed(client, plain):
 
 def test_what_is_wrong_is_refused_by_name(client):
     for body, cause in [
-        ({"tools": [{"type": "function"}]}, "tools: is not supported"),
-        ({"response_format": {"type": "json_object"}}, "response_format: is not supported"),
-        ({"logit_bias": {"1": 5}}, "logit_bias: is not supported"),
+        ({"tools": [{"type": "function"}]}, "tools"),
+        ({"response_format": {"type": "yaml"}}, "response_format: "),
+        ({"logit_bias": {"1": 500}}, "logit_bias"),
+        ({"audio": {"voice": "a"}}, "audio: is not supported"),
+        ({"skip_special_tokens": False}, "skip_special_tokens: is not supported"),
+        ({"metadata": "a"}, "metadata: must be an object"),
+        ({"reasoning_effort": "some"}, "reasoning_effort: "),
+        ({"max_tokens": 0}, "max_tokens: "),
         ({"temprature": 1}, "did you mean 'temperature'"),
         ({"temperature": -1}, "temperature: "),
         ({"top_logprobs": 2}, "top_logprobs: needs logprobs"),
@@ -101,6 +109,94 @@ def test_what_is_wrong_is_refused_by_name(client):
     assert client.chat.completions.create(**HI, tools=[], logit_bias={}, user="a").choices[0].finish_reason == "length"
 
 
+NOTHING_ASKED = {
+    "of the first release": {"best_of": 1, "echo": False, "function_call": "auto", "functions": [], "logit_bias": {}}
+    | {"metadata": {}, "modalities": ["text"], "parallel_tool_calls": False, "response_format": {"type": "text"}}
+    | {"service_tier": "auto", "store": False, "suffix": "", "tool_choice": "auto", "tools": [], "top_k": -1},
+    "labels": {"metadata": {"run": "7"}, "store": True, "prompt_cache_key": "a", "safety_identifier": "b"}
+    | {"service_tier": "flex", "prompt_cache_retention": "24h", "user": "u" * 10**5},
+    "vllm": {"use_beam_search": False, "skip_special_tokens": True, "repetition_penalty": 1.0, "logprobs": None},
+    "guidellm": {"stop": None, "ignore_eos": True, "max_completion_tokens": 6},
+    "no stop": {"stop": ""},
+    "no stops": {"stop": ["", ""]},
+    "only the best": {"top_p": 0, "temperature": 2},
+}
+
+
+@pytest.mark.parametrize("extra", NOTHING_ASKED.values(), ids=NOTHING_ASKED)
+def test_what_clients_send_leaves_the_answer_as_it_is(client, naive, extra):
+    expected = byte_tokenizer().decode(naive.greedy(HI_IDS, 6))
+    assert client.chat.completions.create(**HI, max_tokens=6, extra_body=extra).choices[0].message.content == expected
+    assert (
+        client.completions.create(model="tiny", prompt=HI_IDS, max_tokens=6, extra_body=extra).choices[0].text
+        == expected
+    )
+
+
+def test_the_usage_in_chunks(client):
+    def usages(**options):
+        chunks = client.chat.completions.create(
+            **HI, stream=True, stream_options=options, extra_body={"return_token_ids": True}
+        )
+        return [(chunk.to_dict().get("usage", "absent"), chunk.choices) for chunk in chunks]
+
+    assert {usage for usage, _ in usages(include_obfuscation=False)} == {"absent"}
+    *earlier, (last, _) = usages(include_usage=True)
+    assert ({usage for usage, _ in earlier}, last["total_tokens"]) == ({None}, 33)
+    *earlier, (last, _) = usages(include_usage=True, continuous_usage_stats=True)
+    so_far = itertools.accumulate(len(choices[0].token_ids) for _, choices in earlier)
+    assert [usage["total_tokens"] - 9 for usage, _ in earlier] == list(so_far)
+    assert earlier[-1][0]["completion_tokens"] == last["completion_tokens"] == 24
+
+
+def test_choices_begin_in_order_whichever_the_engine_starts_first(client, engine, monkeypatch):
+    """The client's helper for streams indexes a list by the choices' numbers."""
+    read = Call._read
+
+    async def first_is_late(self, index, choice):
+        await asyncio.sleep(0 if index else 0.2)
+        await read(self, index, choice)
+
+    monkeypatch.setattr(Call, "_read", first_is_late)
+    options = HI | {"n": 3, "temperature": 1, "seed": 2, "logprobs": True, "max_tokens": 5}
+    with client.chat.completions.stream(**options) as stream:
+        stream.until_done()
+        streamed = stream.current_completion_snapshot.choices
+    for ours, whole in zip(streamed, client.chat.completions.create(**options).choices, strict=True):
+        assert (ours.message.content, len(ours.logprobs.content)) == (whole.message.content, 5)
+
+
+def test_tokenize_and_detokenize(client):
+    text = "🦔 swims"
+    ids = byte_tokenizer().encode(text).ids
+    answer = post(client, "/tokenize", {"prompt": text, "model": "tiny", "return_token_strs": True}).json()
+    names = [r"\xf0", r"\x9f", r"\xa6", r"\x94", *" swims"]
+    assert answer == {"count": 10, "max_model_len": 96, "tokens": ids, "token_strs": names}
+    assert post(client, "/detokenize", {"tokens": ids}).json() == {"prompt": text}
+    assert post(client, "/tokenize", HI).json()["tokens"] == HI_IDS
+    assert post(client, "/tokenize", HI | {"add_generation_prompt": False}).json()["tokens"] == HI_IDS[:-1]
+    assert post(client, "/tokenize", {"prompt": "a" * 500}).json()["count"] == 500  # more than the context
+    assert client.models.list().data[0].max_model_len == 96
+    for route, body, status in [
+        ("/detokenize", {"tokens": [256]}, 400),
+        ("/detokenize", {"tokens": ["a"]}, 400),
+        ("/tokenize", {}, 400),
+        ("/tokenize", {"prompt": "\ud800"}, 400),
+        ("/tokenize", {"prompt": "a", "model": "other"}, 404),
+    ]:
+        assert post(client, route, body).status_code == status
+
+
+def test_a_salt_keeps_callers_prefixes_apart(client):
+    def cached(salt):
+        answer = client.completions.create(
+            model="tiny", prompt=[*range(20)], max_tokens=1, extra_body={"cache_salt": salt}
+        )
+        return answer.usage.prompt_tokens_details.cached_tokens
+
+    assert [cached(salt) for salt in ("a", "b", None, "a")] == [0, 0, 0, 16]
+
+
 def test_a_key_guards_all_but_health_and_metrics(engine):
     with serving(engine, api_key="secret") as client, connect(client.base_url, "secrets") as stranger:
         assert client.chat.completions.create(**HI).choices
@@ -109,6 +205,9 @@ def test_a_key_guards_all_but_health_and_metrics(engine):
                 call()
         assert stranger._client.get(str(client.base_url).replace("v1/", "health")).json() == {"status": "ok"}
         assert metrics(stranger)["request_refused_total/401"] == 2
+        for route in ("/tokenize", "/detokenize", "/v1/responses"):
+            assert post(stranger, route, {}).status_code == 401
+        assert stranger._client.get(stranger.base_url.join("/tokenizer_info")).status_code == 401
 
 
 def test_the_metrics_add_up(make_engine):

@@ -1,0 +1,127 @@
+"""Reads and writes JSON without stalling the event loop.
+
+`json.loads` and `json.dumps` hold Python's lock from start to end, even on another thread. So a body is measured
+before it is parsed, and a large answer is written a piece at a time.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from forest_jax.errors import InputError, first_line
+from forest_jax.text_files import MOST_LEVELS
+
+Json = dict[str, Any]
+
+MOST_PARTS = 100_000  # strings, lists and objects
+MOST_VALUES = 1 << 21  # which allows for many token ids
+LONGEST_KEY = 1024
+MOST_SCHEMA_LEVELS = 72  # each level of a schema takes two or three of JSON
+SCHEMA_KEYS = frozenset(["tools", "response_format", "structured_outputs", "guided_json", "text"])
+
+# A bracket, or a string and the colon that makes it a key. No match is ever given up, so a scan takes linear time.
+_PART = re.compile(r'[][{}]|"((?:[^"\\]++|\\.)*+)"?\s*+(:)?', re.DOTALL)
+
+
+def read_object(content: bytes) -> Json:
+    """Read a body. A key whose value is null counts as left out."""
+    try:
+        text = content.decode(json.detect_encoding(content), "surrogatepass")
+        _check_extent(text)
+        given = json.loads(text)
+    except InputError:
+        raise
+    except ValueError as error:
+        raise InputError(f"the body cannot be read as JSON ({first_line(error)})") from None
+    if not isinstance(given, dict):
+        raise InputError("the body must be a JSON object")
+    return without_nulls(given)
+
+
+def without_nulls(given: Json) -> Json:
+    """Return the keys that have a value."""
+    return {key: value for key, value in given.items() if value is not None}
+
+
+def _check_extent(text: str) -> None:
+    """Refuse what would take long to parse, and name the option in which the limit is passed."""
+    option = ""
+    parts = values = depth = end = 0
+
+    def refusal(problem: str) -> InputError:
+        return InputError(f"{option}: {problem}" if option else problem)
+
+    for found in _PART.finditer(text):
+        values += text.count(",", end, found.start())
+        end = found.end()
+        if values > MOST_VALUES:
+            break
+        mark = text[found.start()]
+        depth += (mark in "[{") - (mark in "]}")
+        parts += mark not in "]}"
+        if found[2]:
+            if found.end(1) - found.start(1) > LONGEST_KEY:
+                raise refusal(f"a key is longer than {LONGEST_KEY} characters")
+            if depth == 1:
+                option = found[1][:100]
+        most_levels = MOST_SCHEMA_LEVELS if option in SCHEMA_KEYS else MOST_LEVELS
+        if depth > most_levels + 1:
+            raise refusal(f"the body is nested more than {most_levels} levels deep")
+        if parts > MOST_PARTS:
+            raise refusal(f"the body has more than {MOST_PARTS} strings, lists and objects")
+        if depth <= 0:  # the parser stops here too
+            return
+    if values + text.count(",", end) > MOST_VALUES:
+        raise refusal(f"the body has more than {MOST_VALUES} values")
+
+
+def walk(value: Any) -> Iterator[Any]:
+    """Yield a JSON value and all that is in it, keys too."""
+    waiting = [value]
+    while waiting:
+        item = waiting.pop()
+        yield item
+        if isinstance(item, dict):
+            waiting += [*item, *item.values()]
+        elif isinstance(item, list):
+            waiting += item
+
+
+def is_larger(value: Any, limit: int) -> bool:
+    """Whether a value has more characters and items than the limit. A huge one takes no longer than a large one."""
+    size = 0
+    for item in walk(value):
+        size += len(item) if isinstance(item, str | list | dict) else 0
+        if size > limit:
+            return True
+    return False
+
+
+def write(value: Any) -> bytes:
+    """Return JSON in ASCII. An iterator stands for a list, whose items are made, written and freed one by one."""
+    written = bytearray()
+    for piece in _pieces(value):
+        written += piece.encode()
+    return bytes(written)
+
+
+def _pieces(value: Any) -> Iterator[str]:
+    if isinstance(value, dict):
+        yield "{"
+        for place, (key, item) in enumerate(value.items()):
+            yield f"{', ' if place else ''}{json.dumps(key)}: "
+            yield from _pieces(item)
+        yield "}"
+    elif isinstance(value, Iterator):
+        yield "["
+        for place, item in enumerate(value):
+            yield f"{', ' if place else ''}{json.dumps(item)}"
+        yield "]"
+    elif isinstance(value, list) and value and isinstance(value[0], dict):
+        for place, item in enumerate(value):
+            yield ", " if place else "["
+            yield from _pieces(item)
+        yield "]"
+    else:
+        yield json.dumps(value)
