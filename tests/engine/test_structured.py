@@ -22,6 +22,7 @@ from forest_jax.engine.structured.shaping import Candidates, Shaped, Tree, shape
 from forest_jax.engine.warm_up import Job
 from forest_jax.models.tokenization.tokenizer import Tokenizer
 from tests.engine.schemas import random_schema
+from tests.parsers.models import THINK, template
 from tests.tiny import byte_tokenizer, random_prompts, token_ids, tokens_per_round, write_checkpoint
 
 PROMPTS = random_prompts(3, longest=12)
@@ -133,6 +134,24 @@ def test_a_constraint_holds_beside_it(engine):
     odd = BYTES.encode("13579").ids
     results = engine.generate(PROMPTS, form(regex="[0-4]{9}"), constraint=lambda _: odd)
     assert {digit for result in results for digit in result.text} == {"1", "3"}
+
+
+def test_a_form_binds_only_what_follows_the_reasoning(tmp_path):
+    folder = write_checkpoint(tmp_path, vocab=258)
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.save(f"{folder}/tokenizer.json")
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": template("", THINK, cue="<think>")}))
+    engine = Engine(load_model(folder))
+    thought = tokenizer.encode("hm, {so}</think>").ids
+
+    def thinks_briefly(output):
+        return thought[len(output) :][:1] or None
+
+    for outputs, answer in [({"json": {"const": [1, 2]}}, "[1, 2]"), ({"choice": ["a b"]}, "a b")]:
+        (result,) = engine.generate("Hi", form(**outputs), constraint=thinks_briefly)
+        assert re.fullmatch(r"hm, \{so\}</think>\s*" + re.escape(answer), result.text), result
+        assert engine.generate("Hi", form(**outputs, enable_in_reasoning=True))[0].text == answer
 
 
 def test_a_dead_end_or_a_refused_form_fails_that_request_alone(engine, naive):

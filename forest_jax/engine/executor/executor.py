@@ -139,7 +139,7 @@ class Executor:
         self._variants_run.add(variant)
         self.compiled.add(variant)
         if self.platform != "cpu":
-            download.packed.words.copy_to_host_async()
+            download.packed.words.copy_to_host_async()  # type: ignore[union-attr]
         return download
 
     def fetch(self, launched: Launched, scheduled: Sequence[ScheduledRequest]) -> RoundOutput:

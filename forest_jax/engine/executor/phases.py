@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Int
 
 from forest_jax.engine.executor.programs import Upload, Variant, finish_step, open_round, verify_step
@@ -137,7 +138,7 @@ def _with_shaped(pool: Pool, shaped: Shaped) -> Pool:
     is_shaped = shaped.has_grammar[:, None] > 0
     unused = ((0, 0), (0, pool.token.shape[1] - shaped.candidates.token.shape[1]))
 
-    def chosen(own: Array, new: Array, fill: float) -> Array:
+    def chosen(own: Array, new: Array | np.ndarray, fill: float) -> Array:
         return jnp.where(is_shaped, jnp.pad(new, unused, constant_values=fill).astype(own.dtype), own)
 
     annotated = pool if isinstance(pool, AnnotatedPool) else AnnotatedPool(**vars(pool))

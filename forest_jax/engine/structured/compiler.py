@@ -52,7 +52,7 @@ class GrammarCompiler:
         self._vocabulary: llguidance.LLTokenizer | None = None
         self._lock = threading.Lock()
         self._threads = ThreadPoolExecutor(_THREADS, "forest-jax-grammar")
-        self._submit = functools.lru_cache(_KEPT)(functools.partial(self._threads.submit, self._compile))
+        self._submit = functools.lru_cache(_KEPT)(lambda *key: self._threads.submit(self._compile, *key))
 
     def compile(self, outputs: StructuredOutputs, before_answer: str | None, salt: str | None) -> Future[Grammar]:
         """Begin to compile, unless that has been done. A grammar that cannot be enforced ends in an `InputError`."""
@@ -101,6 +101,7 @@ def _vocabulary_of(tokenizer: Tokenizer, vocab_size: int) -> llguidance.LLTokeni
     extended = tokenizers.Tokenizer.from_str(tokenizer.to_json())
     extended.add_special_tokens([_END])
     end = extended.token_to_id(_END)
+    assert end is not None
     try:
         return llguidance.LLTokenizer(extended.to_str(), max(vocab_size, tokenizer.size, end + 1), end)
     except ValueError as error:
