@@ -95,7 +95,7 @@ def test_sigterm_to_any_host_drains_and_ends_all(tmp_path, tiny, plain, signalle
 def test_a_start_that_fails_on_one_host_ends_both(tmp_path, tiny, wrong):
     models = [tiny, tiny]
     models[wrong] = write_checkpoint(tmp_path / "broken")
-    (models[wrong] / "model.safetensors").unlink()
+    (tmp_path / "broken/model.safetensors").unlink()
     with two_hosts(tmp_path, models, PLAIN) as hosts:
         assert (hosts[wrong].status(240), hosts[1 - wrong].status()) == (2, 1), [host.log for host in hosts]
         assert all("safetensors" in host.log for host in hosts)

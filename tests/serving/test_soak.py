@@ -28,7 +28,7 @@ def send(client, kind, prompt, settings):
     options = {"model": "tiny", "prompt": prompt, "extra_body": settings}
     if kind == "wrong":
         with pytest.raises(openai.BadRequestError):
-            client.completions.create(**options | ({"echo": True} if len(prompt) % 2 else {"prompt": prompt * 99}))
+            client.completions.create(**options | ({"suffix": "a"} if len(prompt) % 2 else {"prompt": prompt * 99}))
         return None
     if kind == "whole":
         return client.completions.create(**options).choices[0].text
