@@ -18,6 +18,8 @@ Json = dict[str, Any]
 _OUTPUT_KEYS = ("content", "reasoning", "reasoning_content", "tool_calls", "refusal")  # of a chat's delta
 _MOST_QUOTED = 200  # characters of a server's error
 _MOST_ERROR_BYTES = 1 << 16
+# An idle connection is given up long before a server would close it, so that no call fails for a race with that.
+_LIMITS = httpx2.Limits(max_connections=None, max_keepalive_connections=None, keepalive_expiry=1)
 _NOT_THE_PROTOCOL = (ValueError, AttributeError, TypeError, LookupError, RecursionError)
 
 
@@ -177,5 +179,5 @@ def _make_client(endpoint: Endpoint) -> httpx2.AsyncClient:
     if endpoint.api_key:
         headers["Authorization"] = f"Bearer {endpoint.api_key}"
     # A transport of our own bypasses any proxy, whose time would count against the server.
-    transport = httpx2.AsyncHTTPTransport(limits=httpx2.Limits(max_connections=None, max_keepalive_connections=None))
+    transport = httpx2.AsyncHTTPTransport(limits=_LIMITS)
     return httpx2.AsyncClient(base_url=endpoint.url, headers=headers, timeout=endpoint.timeout, transport=transport)

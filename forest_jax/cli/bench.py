@@ -16,7 +16,7 @@ from forest_jax.benchmark.peers import Peer, ServerPeer, TransformersPeer
 from forest_jax.cli import settings
 from forest_jax.cli.bench_display import can_plot, plot, print_tables
 from forest_jax.cli.outputs import check_writable, write_text
-from forest_jax.cli.prompts import Entry, read_prompts
+from forest_jax.cli.prompts import Entry, read_prompts, values_of
 from forest_jax.cli.terminal import ProgressDisplay, say
 from forest_jax.config.drafter import NoDrafter
 from forest_jax.config.files import load_config
@@ -113,7 +113,7 @@ def run(arguments: argparse.Namespace) -> int:
     files = {path: _read(path, arguments.first_turns) for path in arguments.prompts or [OWN_PROMPTS]}
     concurrencies = arguments.concurrency or [min(config.engine.max_concurrency, *map(len, files.values()))]
     others = {name: load_config(name, arguments.overrides) for name in arguments.others}
-    _check_prompts(files, max(concurrencies))
+    _check_prompts(files, max(concurrencies), config.sampling)
     picture = _picture(arguments)
     inputs = [settings.config_file(arguments), *map(Path, others), *files]
     check_writable({"--output": arguments.output, "--plot": picture}, inputs)
@@ -222,8 +222,10 @@ def _budget_of(arm: Config | None) -> int | str:
     return "auto" if arm.forest.budget is None else arm.forest.budget
 
 
-def _check_prompts(files: dict[Path, list[Entry]], concurrency: int) -> None:
+def _check_prompts(files: dict[Path, list[Entry]], concurrency: int, defaults: SamplingParams) -> None:
     for path, entries in files.items():
+        if 0 in values_of("max_tokens", entries, defaults):
+            raise InputError(f"{path.name} has a prompt with max_tokens 0, which leaves no decoding to time")
         if len(entries) < concurrency:
             raise InputError(f"{path.name} has {len(entries)} prompts, too few for a concurrency of {concurrency}")
 

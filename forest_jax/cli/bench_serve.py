@@ -17,6 +17,7 @@ import httpx2
 from rich.console import Console
 from rich.table import Table
 
+from forest_jax.benchmark.peers import as_servers_spell
 from forest_jax.benchmark.traffic import Endpoint, Json, arrival_times, first_model, send_all
 from forest_jax.benchmark.traffic_figures import PERCENTILES, traffic_figures
 from forest_jax.cli.bench import OWN_PROMPTS, positive
@@ -159,14 +160,8 @@ def _own_keys(params: SamplingParams, *, is_chat: bool) -> Json:
     keys = set_keys(params)
     if is_chat and params.logprobs is not None:
         keys |= {"logprobs": True, "top_logprobs": params.logprobs}
-    match form := keys.pop("structured_outputs", None):
-        case {"json_schema": schema} if len(form) == 1:
-            keys["response_format"] = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
-        case {"json_object": True} if len(form) == 1:
-            keys["response_format"] = {"type": "json_object"}
-        case dict():
-            keys["structured_outputs"] = {"json" if key == "json_schema" else key: form[key] for key in form}
-    return keys
+    keys.pop("structured_outputs", None)
+    return keys | (as_servers_spell(params.structured_outputs) if params.structured_outputs else {})
 
 
 def _allow_many_connections() -> None:

@@ -47,6 +47,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--allowed-origins", type=_origins, action="extend", default=[], metavar="A,B", help="for CORS; default: none")
     add("--drain-timeout", type=float, default=25, metavar="S", help="for calls to end after SIGTERM; default: 25")
     add("--send-timeout", type=float, default=60, metavar="S", help="that a client may read nothing; default: 60")
+    add("--tool-call-parser", metavar="NAME", help="sets chat.tool_parser; default: chosen from the chat template")
+    add("--reasoning-parser", metavar="NAME", help="sets chat.reasoning_parser; default: chosen likewise")
+    add("--enable-auto-tool-choice", action="store_true", help="as vLLM needs it; here it is always on")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -58,6 +61,9 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.api_key is None:
         arguments.api_key = os.environ.get("FOREST_JAX_API_KEY")
     _check_flags(arguments)
+    parsers = {"tool_parser": arguments.tool_call_parser, "reasoning_parser": arguments.reasoning_parser}
+    named = [f"chat.{key}={json.dumps(name)}" for key, name in parsers.items() if name is not None]
+    arguments.overrides = [*named, *arguments.overrides]
 
     log = ServerLog()
     try:

@@ -36,7 +36,7 @@ class EngineLoad(NamedTuple):
         shards = len(scheduler.replicas)
         return cls(
             running=len(scheduler.running),
-            waiting=len(scheduler.waiting),
+            waiting=len(scheduler.waiting) + engine.preparing,
             cache_usage=sum(replica.pages.usage for replica in scheduler.replicas) / shards,
             budget=choice.nodes * shards if choice and choice.depth else 0,
             depth=choice.depth if choice else 0,
@@ -114,10 +114,10 @@ class Metrics(Collector):
         self._cached_tokens += result.cached_tokens
         self._prompt_length.observe(result.prompt_tokens)
         self._output_length.observe(choice.tokens)
-        prefill = max(first_at - choice.submitted_at - getattr(result, "queue_seconds", 0.0), 0)
+        prefill = max(first_at - choice.submitted_at - result.queue_seconds, 0)
         decode = choice.latest_at - first_at
         self._latency.observe(choice.latest_at - choice.called_at)
-        self._queue.observe(getattr(result, "queue_seconds", 0.0))
+        self._queue.observe(result.queue_seconds)
         self._prefill.observe(prefill)
         self._decode.observe(decode)
         self._inference.observe(prefill + decode)
@@ -160,7 +160,7 @@ class Metrics(Collector):
         load = EngineLoad.of(engine)
         for name, meaning, value in (
             ("num_requests_running", "Choices that hold a slot", load.running),
-            ("num_requests_waiting", "Choices in the queue", load.waiting),
+            ("num_requests_waiting", "Choices that wait for a slot or a grammar", load.waiting),
             ("kv_cache_usage_perc", "The share of pages in use, from 0 to 1", load.cache_usage),
             ("spec_decode_budget", "The nodes that the latest round could verify", load.budget),
             ("spec_decode_depth", "The depth to which it could draft", load.depth),

@@ -53,6 +53,8 @@ def log_limits(engine: LLMEngine, options: Options) -> None:
         )
     else:
         logger.info("Drafter: none")
+    formats = engine.input_processor.output_format
+    logger.info("Parsers: tools=%s reasoning=%s", formats.tool_parser or "none", formats.reasoning_parser or "none")
     logger.info(
         "Limits: max_context=%d max_concurrency=%d max_queue=%d cache_tokens=%d default_max_tokens=%d api_key=%s",
         capacity.max_context,

@@ -59,7 +59,7 @@ class Served:
         return found
 
     def client(self):
-        return plain_client(self.wait_for(r"Listening at (\S+)/v1")[1])
+        return plain_client(self.wait_for(r" at (http://\S+)/v1")[1])
 
     def status(self, patience=60):
         status = self.process.wait(patience)

@@ -11,15 +11,17 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx2
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from forest_jax.cli import server_log
+from forest_jax.cli import serve, server_log
 from forest_jax.cli.main import main
 from forest_jax.config.sections import MeshConfig
 from forest_jax.serving import reports
 from forest_jax.serving.server import Operation, Server
 from forest_jax.serving.service import Options, Service
+from forest_jax.serving.stopping import Ending
 from tests.engine.test_serving import assert_nothing_is_held
 from tests.serving.conftest import metrics, serving, wait_until
 from tests.serving.processes import Served, never_reading, plain_client
@@ -225,6 +227,9 @@ def test_the_metrics_follow_each_round(client):
     assert found["inter_token_latency_seconds_count"] == found["request_rounds_total"] - 3 < 23
     assert found["inter_token_latency_seconds_sum"] == pytest.approx(found["request_decode_time_seconds_sum"])
     assert (found["request_queue_time_seconds_count"], found["request_time_per_output_token_seconds_count"]) == (3, 2)
+    parts = found["request_queue_time_seconds_sum"], found["request_inference_time_seconds_sum"]
+    assert 0 < min(parts) < sum(parts) <= found["e2e_request_latency_seconds_sum"]
+    assert (found["spec_decode_budget"], found["spec_decode_depth"]) == (22, 5)
 
     text = client._client.get(str(client.base_url).replace("v1/", "metrics")).text
     ours = [family for family in text_string_to_metric_families(text) if family.name.startswith("forest_jax:")]
@@ -267,18 +272,33 @@ def test_wrong_flags_and_a_failed_start_have_the_status_2(tmp_path, capsys):
         assert cause in capsys.readouterr().err.splitlines()[-1]
 
 
+def test_the_flags_of_parsers_are_overrides(monkeypatch):
+    seen = []
+    monkeypatch.setattr(serve, "_serve", lambda _, config, log: seen.append(config.chat) or Ending(None, False))
+    flags = ["--enable-auto-tool-choice", "--tool-call-parser=hermes", "--reasoning-parser=none"]
+    assert main(["serve", "--config=quickstart", *flags]) == 0
+    assert (seen[0].tool_parser, seen[0].reasoning_parser) == ("hermes", "none")
+
+
 @pytest.mark.exhaustive
 def test_the_command_ends_at_a_second_signal_though_a_client_never_reads(tiny):
     """Nothing is made small here, so the answer has to fill the kernel's own buffers."""
-    flags = ["--model", tiny, "--drafter=none", "--port=0", "--drain-timeout=inf", "engine.max_concurrency=16"]
+    flags = ["--model", tiny, "--drafter=none", "--port=0", "engine.max_concurrency=16"]
     call = LARGE_CALL | {"n": 128, "max_tokens": 90, "stream": True}
+
+    def is_ready():
+        with contextlib.suppress(httpx2.TransportError):
+            return client.get("/health").is_success
+        return False
+
     with Served(*flags) as served, served.client() as client, never_reading(client.base_url.port, call):
-        served.wait_for("\nServing ")
+        served.wait_for("Serving ")
         wait_until(lambda: ended_choices(client) == 128)
         served.process.terminate()
-        served.wait_for("Draining: calls=1")
+        wait_until(lambda: not is_ready())
         served.process.terminate()
         assert served.status() == 0
+    assert "the drain is cut short: calls=1" in served.log
 
 
 @pytest.mark.exhaustive
