@@ -17,19 +17,18 @@ class StartUpLog:
 
     def __init__(self) -> None:
         self._started_at = time.monotonic()
-        self._task = "Starting"
-        self._count = ""
+        self._task: str | None = None
+        self._latest = "Starting"
 
     def __call__(self, task: str, done: int, total: int) -> None:
         if done < total and task != self._task:
             logger.info("%s...", task)
             self._task = task
-        if task == self._task:
-            self._count = f" {done}/{total}"
+        self._latest = f"{task} {done}/{total}" if done < total else f"{task} is done"
 
     def report(self) -> None:
         """Show that the start goes on. One program can compile for minutes, and call nothing back meanwhile."""
-        logger.info("Not ready after %.0f s: %s%s", time.monotonic() - self._started_at, self._task, self._count)
+        logger.info("Not ready after %.0f s: %s", time.monotonic() - self._started_at, self._latest)
 
 
 def log_limits(engine: LLMEngine, options: Options) -> None:

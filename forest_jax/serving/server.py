@@ -27,6 +27,7 @@ from forest_jax.serving.watched_engine import WatchedEngine
 
 logger = logging.getLogger(__name__)
 
+_GATHERING = "Waiting for the other hosts"
 _SECONDS_BETWEEN_LOOKS = 0.05
 _SECONDS_FOR_LAST_WORDS = 1  # in which the calls that are cut off can send their errors
 _SECONDS_FOR_LAST_ROUND = 3
@@ -106,8 +107,9 @@ class Server:
 
         def start() -> LLMEngine:
             if self._followers:
-                progress("Waiting for the other hosts", 0, 1)
+                progress(_GATHERING, 0, 1)
                 self._followers.gather()
+                progress(_GATHERING, 1, 1)
             return load(progress)
 
         started = in_background(start)
