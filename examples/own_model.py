@@ -47,7 +47,7 @@ def forward(weights: Weights, pages: jax.Array, forest: Forest, layout: TreeLayo
     for layer in range(LAYERS):
         queries, keys, values = jnp.einsum("rw,pwhd->prhd", x, weights.qkv[layer], precision="highest")
         pending.append(interleave_kv(keys, values))
-        mixed = tree_attention(queries, pending[-1], pages[layer], layout)  # add backend="tpu" or "gpu"
+        mixed = tree_attention(queries, pending[-1], pages[layer], layout, backend="auto")
         x += jax.lax.psum(jnp.einsum("rhd,hdw->rw", mixed, weights.out[layer], precision="highest"), "heads")
     return jnp.dot(x, weights.head, precision="highest"), jnp.stack(pending)
 
