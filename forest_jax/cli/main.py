@@ -1,6 +1,7 @@
 """Parses the command line, and turns errors into exit statuses."""
 
 import argparse
+import atexit
 import gc
 import logging
 import os
@@ -39,6 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command. The status is 0 on success, 2 for a wrong config or input, and 1 for any other failure."""
     # Tracing makes millions of objects, and each full collection would walk all that the imports have made.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)  # or the interpreter's last collections would walk them all again
     loggers = [logging.getLogger("forest_jax"), logging.getLogger("pallas_kernels")]
     handler = LogHandler()
     levels = [logger.level for logger in loggers]

@@ -55,6 +55,9 @@ def join_hosts(settings: MeshConfig) -> None:
     """Wait until all hosts of the mesh have started, unless they have met before."""
     if settings.hosts == 1:
         return
+    # A program holds the Python stacks that traced it, and those of a server's first host are not the others'. From
+    # JAX 0.12 at the latest, programs that differ even in that never meet in their collectives.
+    jax.config.update("jax_traceback_in_locations_limit", 0)
     if not jax.distributed.is_initialized():
         try:
             if settings.coordinator is None:  # JAX asks the cluster: a TPU pod, Slurm, Open MPI or Kubernetes

@@ -60,7 +60,7 @@ def log_limits(engine: LLMEngine, options: Options) -> None:
         core.scheduler.max_concurrency,
         options.max_queue,
         capacity.pages * capacity.page_size * shards,
-        engine.input_processor.config.sampling.max_tokens,
+        min(engine.input_processor.config.sampling.max_tokens, capacity.max_context),
         "none" if options.api_key is None else "required",
     )
 

@@ -11,6 +11,8 @@ import jax
 import pytest
 
 from forest_jax import Engine, InputError, SamplingParams, load_model
+from forest_jax.config.sections import MeshConfig
+from forest_jax.distributed.mesh import join_hosts
 from tests.random_models import CONFIGS, write_model
 from tests.tiny import random_prompts, token_ids
 
@@ -105,6 +107,25 @@ def test_two_hosts_give_the_tokens_of_one_device(tmp_path, name, data, tensor):
         written = (tmp_path / f"{name}-{host}.jsonl").read_text().splitlines()
         assert [json.loads(line)["token_ids"] for line in written] == expected
         assert name != "dense" or sum(json.loads(line)["rounds"] for line in written) < 16 * len(PROMPTS)
+
+
+def test_the_hosts_programs_do_not_depend_on_who_traced_them(monkeypatch):
+    def lowered():
+        return jax.jit(lambda value: value + 1).lower(1).as_text(debug_info=True)
+
+    def lowered_by_another_caller():
+        return lowered()
+
+    monkeypatch.setattr(jax.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    limit = jax.config.jax_traceback_in_locations_limit
+    try:
+        jax.config.update("jax_traceback_in_locations_limit", 10)
+        assert lowered() != lowered_by_another_caller()
+        join_hosts(MeshConfig(tensor=2, hosts=2))
+        assert lowered() == lowered_by_another_caller()
+    finally:
+        jax.config.update("jax_traceback_in_locations_limit", limit)
 
 
 def test_without_a_coordinator_jax_is_left_to_find_the_cluster(monkeypatch):
