@@ -1,6 +1,7 @@
 """The form that an answer must have, as vLLM and OpenAI spell it. docs/structured-output.md describes each key."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -14,6 +15,10 @@ MOST_LEVELS = 64  # of a schema's nested lists and mappings
 # One line with one space after each comma and colon, so that all between two values is forced.
 JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
+_SPACE = r"[ \t\r\n]|\\[ tnrs]|\\x(?:20|0[9aAdD])"
+_OF_SPACES = re.compile(
+    rf"(?:{_SPACE}|\[(?:{_SPACE})+\]|\(\?:|[()|?*+]|\{{\d+(?:,\d*)?\}})*"
+)  # an expression of no other
 _FORMS = ("json_schema", "json_object", "regex", "choice", "grammar")
 _GUIDED = {
     "guided_json": "json_schema",
@@ -71,6 +76,8 @@ class StructuredOutputs(Section):
             raise ValueError(f"needs exactly one of {', '.join(_FORMS)}")
         if self.whitespace_pattern is not None and self.disable_any_whitespace:
             raise refusal("whitespace_pattern", "cannot go with disable_any_whitespace")
+        if not _OF_SPACES.fullmatch(self.whitespace_pattern or ""):
+            raise refusal("whitespace_pattern", "may match only spaces, tabs and line breaks")
         if self.form in ("regex", "choice", "grammar"):
             for key in ("whitespace_pattern", "disable_any_whitespace", "disable_additional_properties"):
                 if getattr(self, key) not in (None, False):

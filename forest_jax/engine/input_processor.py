@@ -134,7 +134,11 @@ class InputProcessor:
             return Detokenizer(lambda ids: "", params.stop)
         special = tokenizer.special_ids if params.stop else {}
         spellings = {index: name for name, index in special.items() if any(name in stop for stop in params.stop)}
-        context = tokenizer.mid_text if tokenizer.mid_text and self._ends_in_text(prompt, tokenizer) else ()
+        outputs = params.structured_outputs
+        # A form counts a space at the start. The grammar of tools, which binds reasoning too, leaves such text free.
+        counts_spaces = outputs is not None and not (outputs.grammar and outputs.enable_in_reasoning)
+        keeps_space = tokenizer.mid_text and (counts_spaces or self._ends_in_text(prompt, tokenizer))
+        context = tokenizer.mid_text if keeps_space else ()
         return Detokenizer(
             tokenizer.decode, params.stop, spellings, context, tokenizer.added_widths, min_tokens=params.min_tokens
         )

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from forest_jax.config.enforceable import enforceable
 from forest_jax.config.structured import JSON_LAYOUT, MOST_CHARACTERS
 from forest_jax.errors import InputError
 from forest_jax.parsers.stream import Markers
@@ -53,8 +54,9 @@ class Rules:
 
     def json(self, schema: Mapping[str, Any]) -> str:
         """JSON that follows a schema, in the one layout that forces the most tokens."""
+        whole = enforceable(_without_descriptions(schema), JSON_LAYOUT)
         try:
-            text = json.dumps({**_without_descriptions(schema), "x-guidance": JSON_LAYOUT}, allow_nan=False)
+            text = json.dumps(whole, allow_nan=False)
         except ValueError:
             raise InputError("a schema cannot hold NaN or an infinity") from None
         return self.rule(f"%json {text}")

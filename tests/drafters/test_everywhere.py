@@ -1,14 +1,17 @@
 """The drafters of several passes and sources change no token: on a hybrid, sampled, preempted, and on a mesh."""
 
+import shutil
+
 import jax
+import numpy as np
 import pytest
 
-from forest_jax import Engine, load_model
+from forest_jax import Engine, SamplingParams, load_model
 from tests.drafters.block_models import write_drafter
 from tests.drafters.eagle_models import write_eagle
 from tests.engine.test_lossless import MIXED
 from tests.random_models import CONFIGS, random_tensors, write_model
-from tests.tiny import random_prompts, token_ids, tokens_per_round
+from tests.tiny import byte_tokenizer, random_prompts, token_ids, tokens_per_round
 
 PROMPTS = [[7], *random_prompts(6, vocab=99)]
 SECTIONS = {"forest": {"budget": 120}, "sampling": {"max_tokens": 24}}
@@ -64,3 +67,23 @@ def test_same_tokens(hybrid, tmp_path, name, data, tensor):
         results = engine.generate(PROMPTS, MIXED)
         assert token_ids(results) == hybrid[1]
     assert tokens_per_round(results) > 1.1
+
+
+@pytest.mark.parametrize("name", ["graft", "treegraft", "eagle3", "specblock"])
+@pytest.mark.exhaustive
+def test_same_tokens_under_a_form(hybrid, tmp_path, name):
+    """The form ends on a forced token, after which a mask leaves no logits for a drafter to learn from."""
+    folder = shutil.copytree(hybrid[0], tmp_path / "target")
+    vocabulary = {token: index for token, index in byte_tokenizer().get_vocab().items() if index < 99}
+    tokenizer = byte_tokenizer()
+    tokenizer.model = type(tokenizer.model)(vocabulary, [])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    params = SamplingParams(structured_outputs={"regex": "(--[a-z]{2}){4}!!!"}, ignore_eos=True, prompt_logprobs=0)
+    config = SECTIONS | {"target": {"model": str(folder)}}
+    expected = Engine.from_config(config | {"drafter": {"kind": "none"}}).generate(PROMPTS, params)
+    engine = Engine.from_config(config | {"drafter": section(name, tmp_path / "drafter")})
+    results = engine.generate(PROMPTS, params)
+    assert token_ids(results) == token_ids(expected)
+    assert {result.finish_reason for result in results} == {"stop"}
+    assert tokens_per_round(results) > 1.5
+    assert not any(np.isnan(leaf).any() for leaf in jax.tree.leaves(engine._engine.core.executor.drafter_state(0)))

@@ -81,6 +81,8 @@ def test_greedy_tokens_are_the_best_that_keep_the_form(engine, naive):
     [
         ({"guided_regex": "[a-f]{3}/[0-9]{2}"}, "[a-f]{3}/[0-9]{2}"),
         ({"guided_choice": ['a "b"', "🦔\n"]}, 'a "b"|🦔\n'),
+        ({"guided_choice": ["\x7f\x00"]}, "\x7f\x00"),
+        ({"guided_json": {"const": []}, "guided_whitespace_pattern": r"[\s]{1,9}"}, r"\[[ \t\r\n]*\]"),
         ({"guided_grammar": 'root ::= "(" [xy] [xy] ")"'}, r"\([xy]{2}\)"),
         ({"structured_outputs": {"grammar": 'start: "[" (A ",")~2 "]"\nA: /[0-3]/'}}, r"\[([0-3],){2}\]"),
         ({"guided_json": json.dumps({"enum": [[1, 2]]})}, r"\[1, 2\]"),
@@ -176,6 +178,13 @@ def test_other_requests_end_while_a_grammar_compiles(engine, naive, monkeypatch)
     assert {index: result.text for index, result in run_to_the_end(engine).items()} == {slow: "slow"}
 
 
+def test_a_failure_to_compile_is_not_kept(plain, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(compiler.sys, "executable", "/missing/python")
+        assert "/missing/python" in plain.generate(PROMPTS[:1], form(choice=["again"]))[0].error
+    assert plain.generate(PROMPTS[:1], form(choice=["again"]))[0].text == "again"
+
+
 def test_preemption_keeps_the_place_in_the_grammar(engine, plain):
     index = engine.submit(PROMPTS[0], form(regex="[a-z]{9}[0-9]{30}"))
     scheduler = engine._engine.core.scheduler
@@ -200,6 +209,13 @@ CHAIN = {f"d{i}": {"items": {"$ref": f"#/$defs/d{i + 1}"}} for i in range(4000)}
         ({"json": {"$ref": "other.json"}}, "other.json"),
         ({"json": {"$ref": "#/$defs/d0", "$defs": CHAIN}}, r"\$ref .* nested too deeply"),
         ({"json": {"const": float("nan")}}, "JSON"),
+        ({"json": {"type": "array", "x-guidance": {"item_separator": ";"}}}, "x-guidance"),
+        ({"json": {"$schema": "http://json-schema.org/draft-03/schema#", "divisibleBy": 3}}, r"\$schema"),
+        ({"json": {"prefixItems": [{"type": "null"}], "additionalItems": False}}, "additionalItems"),
+        ({"json": {"properties": {"default": {"minProperties": 2}}}}, "minProperties"),
+        ({"json": {"$ref": "#/components/id", "components": {"id": {"enum": [[2**53 + 1]]}}}}, "enum"),
+        ({"json": {"anyOf": [{"minimum": 2**53 + 1}]}}, "minimum"),
+        ({"json": {"properties": {"a": {"const": "b\x01"}}}}, "const: a control character"),
         ({"regex": "("}, "regex: .*unclosed"),
         ({"grammar": 'start: "a" missing'}, "missing"),
         ({"grammar": 'start: word "."\nword[stop="z"]: /.*/'}, "stop="),
@@ -219,6 +235,7 @@ def test_what_cannot_be_enforced_is_refused_by_name(plain, outputs, named):
         ({"guided_regex": "a", "guided_choice": ["a"]}, "exactly one"),
         ({"guided_regex": "a", "response_format": {"type": "json_object"}}, "response_format: cannot go with"),
         ({"response_format": {"type": "yaml"}}, "response_format: must be"),
+        ({"guided_json": {}, "guided_whitespace_pattern": "[ *]+"}, "whitespace_pattern: may match only"),
         ({"guided_json": "{"}, "cannot be read as JSON"),
         ({"guided_choice": ["a"] * 10_001}, "more than 10000"),
         ({"guided_json": {"enum": [0] * 300_000}}, "256 KiB"),
@@ -285,6 +302,16 @@ def test_a_mask_is_that_of_a_new_matcher_whatever_was_asked_before(grammars, whi
         if path and random.random() < 0.1:
             assert matcher.advance(path[0])
             output, paths = [*output, path[0]], [()]
+
+
+@pytest.mark.parametrize(
+    ("others", "text", "is_allowed"),
+    [(True, '{"b": 1}', True), (True, r'{"\u0061": 1}', False), (False, r'{"a": "\u00e9"}', True)],
+)
+def test_an_escape_cannot_disguise_a_listed_key(words, others, text, is_allowed):
+    schema = {"properties": {"a": {"type": "string"}}, "additionalProperties": others}
+    grammar = compiler.GrammarCompiler(words, words.size).compile(form(json=schema).structured_outputs, None, None)
+    assert all(map(Matcher(grammar.result(), ()).advance, words.encode(text))) == is_allowed
 
 
 def test_shaping_gives_forbidden_chance_to_siblings_and_adds_what_is_forced(words):

@@ -5,12 +5,13 @@ import collections
 import json
 import sys
 
+import numpy as np
 import pytest
 import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from forest_jax import InputError
+from forest_jax import InputError, SamplingParams
 from forest_jax.config.files import load_config
 from forest_jax.engine.input_processor import InputProcessor
 from forest_jax.models import model
@@ -351,6 +352,26 @@ def test_a_continuation_keeps_its_first_space_and_an_answer_does_not(tmp_path):
             request.extend([token], [])
             request.publish()
         assert "".join(update.text for update in outbox) == expected
+
+
+def normalising():
+    """As Qwen's does."""
+    tokenizer = byte_level()
+    tokenizer.normalizer = tokenizers.normalizers.NFC()
+    return tokenizer
+
+
+@pytest.mark.parametrize("folder", [FOLDERS["sentencepiece"], {"tokenizer": normalising}])
+@pytest.mark.parametrize("text", [" hi a", "hi 🦔 a", f"a {END} b", "a<s> hi", "cafe\u0301 a b"])
+def test_a_forced_text_comes_out_as_it_is_written(tmp_path, folder, text):
+    inputs = ours(write(tmp_path, **folder))
+    params = SamplingParams(structured_outputs={"choice": [text]}, max_tokens=40)
+    request = inputs.request(0, "a", params, outbox := collections.deque())
+    while not request.finished:
+        allowed = np.flatnonzero(np.unpackbits(request.matcher.mask(()), bitorder="little"))
+        request.extend([int(allowed[-1])], [])
+    request.publish()
+    assert (outbox[-1].text, request.finish_reason) == (text, "stop")
 
 
 def test_a_renamed_special_token_makes_no_other_tokenizer(tmp_path):

@@ -60,7 +60,7 @@ class WithFeedback(Wrapper):
         chains, row, _ = Committed.of(batch, forest, accepted)
         scored = row if forest.max_depth else chains.request
         best, token = verified.shards.top_k(verified.local_logits[scored], _LIKELIEST)
-        has_logits = forest.depth[row] >= 0
+        has_logits = (forest.depth[row] >= 0) & jnp.isfinite(best[:, 0])  # a mask leaves none after a stop token
         probability = jnp.where(has_logits[:, None], jax.nn.softmax(best), 0)
         embedded = self.inner.embedding.lookup(forest.token[row])
         states = jnp.concatenate([embedded, verified.aux_hidden_states[row]], axis=1)

@@ -142,7 +142,7 @@ def _with_shaped(pool: Pool, shaped: Shaped) -> Pool:
         return jnp.where(is_shaped, jnp.pad(new, unused, constant_values=fill).astype(own.dtype), own)
 
     annotated = pool if isinstance(pool, AnnotatedPool) else AnnotatedPool(**vars(pool))
-    drafted_levels = jnp.where(pool.priority > -jnp.inf, pool.depth, 0).max(1)
+    drafted_levels = jnp.where(pool.priority > -jnp.inf, pool.depth, 0).max(1, initial=0)
     return AnnotatedPool(
         token=chosen(pool.token, shaped.candidates.token, 0),
         parent=chosen(pool.parent, shaped.candidates.parent, -1),

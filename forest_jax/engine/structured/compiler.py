@@ -1,6 +1,5 @@
 """Compiles grammars on threads of their own, and keeps the latest."""
 
-import functools
 import os
 import re
 import signal
@@ -12,11 +11,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import llguidance
-import tokenizers
 
 from forest_jax.config.structured import StructuredOutputs
 from forest_jax.engine.structured.definitions import definition
-from forest_jax.errors import InputError, first_line
+from forest_jax.engine.structured.vocabulary import vocabulary_of
+from forest_jax.errors import InputError
 from forest_jax.models.tokenization.tokenizer import Tokenizer
 
 MOST_SECONDS = 1  # of processor time, for compiling one grammar
@@ -24,7 +23,6 @@ MOST_SECONDS = 1  # of processor time, for compiling one grammar
 _KEPT = 64
 _THREADS = 2
 _TRIAL = Path(__file__).with_name("trial.py")
-_END = "<end of grammar>"
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)  # a verbose error would hold the output's text
 _LONGEST_ERROR = 300
 
@@ -43,6 +41,19 @@ class Grammar(NamedTuple):
     vocab_size: int
 
 
+class _Key(NamedTuple):
+    """What a compiled grammar is kept under.
+
+    Attributes:
+        form: as text, since the order of a schema's keys is that of the answer's.
+        salt: the speed of a hit would show that another caller had the same schema.
+    """
+
+    form: str
+    before_answer: str | None
+    salt: str | None
+
+
 class GrammarCompiler:
     """The grammars of one tokenizer. Any thread may use it."""
 
@@ -52,41 +63,36 @@ class GrammarCompiler:
         self._vocabulary: llguidance.LLTokenizer | None = None
         self._lock = threading.Lock()
         self._threads = ThreadPoolExecutor(_THREADS, "forest-jax-grammar")
-        self._submit = functools.lru_cache(_KEPT)(lambda *key: self._threads.submit(self._compile, *key))
+        self._kept: dict[_Key, Future[Grammar]] = {}  # the latest used comes last
+        self._kept_lock = threading.Lock()
 
     def compile(self, outputs: StructuredOutputs, before_answer: str | None, salt: str | None) -> Future[Grammar]:
         """Begin to compile, unless that has been done. A grammar that cannot be enforced ends in an `InputError`."""
-        return self._submit(_Source(outputs), before_answer, salt)
+        key = _Key(repr(outputs), before_answer, salt)
+        with self._kept_lock:
+            grammar = self._kept.pop(key, None)
+            # The cause of a failure may have passed, as a lack of memory does.
+            if grammar is None or (grammar.done() and grammar.exception()):
+                grammar = self._threads.submit(self._compile, outputs, before_answer)
+            self._kept[key] = grammar
+            if len(self._kept) > _KEPT:
+                del self._kept[next(iter(self._kept))]
+        return grammar
 
-    def _compile(self, source: "_Source", before_answer: str | None, salt: str | None) -> Grammar:
-        """`salt` is only a part of the key, since the speed of a hit shows that another caller had the same schema."""
+    def _compile(self, outputs: StructuredOutputs, before_answer: str | None) -> Grammar:
         try:
-            text = definition(source.outputs, before_answer)
+            text = definition(outputs, before_answer)
             _try_apart(text)
             vocabulary = self._read_vocabulary()
             return Grammar(_checked(text, vocabulary), vocabulary, self._vocab_size)
         except InputError as error:
-            raise InputError(f"structured_outputs.{source.outputs.form}: cannot be enforced: {error}") from None
+            raise InputError(f"structured_outputs.{outputs.form}: cannot be enforced: {error}") from None
 
     def _read_vocabulary(self) -> llguidance.LLTokenizer:
         with self._lock:
             if self._vocabulary is None:
-                self._vocabulary = _vocabulary_of(self._tokenizer, self._vocab_size)
+                self._vocabulary = vocabulary_of(self._tokenizer, self._vocab_size)
             return self._vocabulary
-
-
-class _Source:
-    """Equal to another only with its keys in the same order, which is that of the answer's."""
-
-    def __init__(self, outputs: StructuredOutputs) -> None:
-        self.outputs = outputs
-        self._text = repr(outputs)
-
-    def __hash__(self) -> int:
-        return hash(self._text)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Source) and self._text == other._text
 
 
 def problem_of(matcher: llguidance.LLMatcher) -> str:
@@ -95,17 +101,6 @@ def problem_of(matcher: llguidance.LLMatcher) -> str:
     said = " ".join(line for line in lines if not re.fullmatch(r"|\^+|\d+ \|.*|<non-verbose/>", line))
     half = _LONGEST_ERROR // 2
     return said if len(said) <= _LONGEST_ERROR else f"{said[:half]} ... {said[-half:]}"
-
-
-def _vocabulary_of(tokenizer: Tokenizer, vocab_size: int) -> llguidance.LLTokenizer:
-    extended = tokenizers.Tokenizer.from_str(tokenizer.to_json())
-    extended.add_special_tokens([_END])
-    end = extended.token_to_id(_END)
-    assert end is not None
-    try:
-        return llguidance.LLTokenizer(extended.to_str(), max(vocab_size, tokenizer.size, end + 1), end)
-    except ValueError as error:
-        raise InputError(f"llguidance cannot read the model's tokenizer: {first_line(error)}") from None
 
 
 def _try_apart(text: str) -> None:

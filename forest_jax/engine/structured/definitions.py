@@ -5,16 +5,16 @@ from typing import Any
 
 import llguidance
 
+from forest_jax.config.enforceable import NAMED_SCHEMAS, enforceable
 from forest_jax.config.structured import JSON_LAYOUT, StructuredOutputs
 from forest_jax.errors import InputError, first_line
 
 Grammars = list[dict[str, Any]]  # the first is the whole, and may refer to the others by name
 
-_FREE_LAYOUT = {"whitespace_pattern": r"[ \t\r\n]{1,32}"}  # bounded, or a model might never leave the white space
-# The keywords whose values are schemas: one, a list of them, or a mapping from names.
-_ONE = ("items", "additionalProperties", "additionalItems")
-_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems")
-_MAPPINGS = ("properties", "patternProperties", "$defs", "definitions")
+_SPACE = r"[ \t\r\n]"  # JSON has no other
+_FREE_LAYOUT = {"whitespace_pattern": _SPACE + "{1,32}"}  # bounded, or a model might never leave the white space
+# The keywords whose value is a schema, or a list of them.
+_SCHEMAS = ("items", "additionalProperties", "additionalItems", "anyOf", "oneOf", "allOf", "prefixItems")
 
 
 def definition(outputs: StructuredOutputs, before_answer: str | None) -> str:
@@ -34,6 +34,7 @@ def _answer(outputs: StructuredOutputs) -> Grammars:
         return _grammars(llguidance.grammar_from("regex", outputs.regex))
     if outputs.choice is not None:
         texts = " | ".join(json.dumps(text, ensure_ascii=False) for text in outputs.choice)
+        texts = texts.replace("\x7f", r"\u007f")  # the one character that Lark escapes and JSON does not
         return [{"lark_grammar": f"start: CHOICE\nCHOICE: {texts}"}]
     if outputs.grammar is not None:
         return _grammars(llguidance.grammar_from("grammar", outputs.grammar))
@@ -49,25 +50,25 @@ def _grammars(text: str) -> Grammars:
 def _with_options(schema: dict[str, Any], outputs: StructuredOutputs) -> dict[str, Any]:
     layout: dict[str, Any] = JSON_LAYOUT
     if outputs.whitespace_pattern is not None:
-        layout = {"whitespace_pattern": outputs.whitespace_pattern}
+        layout = {"whitespace_pattern": outputs.whitespace_pattern.replace(r"\s", _SPACE)}
     elif outputs.disable_any_whitespace is False:
         layout = _FREE_LAYOUT
     if outputs.disable_additional_properties:
         schema = _closed(schema)
-    return schema | {"x-guidance": layout | dict(schema.get("x-guidance", {}))}
+    return enforceable(schema, layout)
 
 
 def _closed(schema: Any) -> Any:
     """The schema with `additionalProperties: false` wherever it lists properties and does not say."""
+    if isinstance(schema, list):
+        return [_closed(each) for each in schema]
     if not isinstance(schema, dict):
         return schema
     closed = dict(schema)
     for keyword, value in schema.items():
-        if keyword in _ONE:
+        if keyword in _SCHEMAS:
             closed[keyword] = _closed(value)
-        elif keyword in _LISTS and isinstance(value, list):
-            closed[keyword] = [_closed(each) for each in value]
-        elif keyword in _MAPPINGS and isinstance(value, dict):
+        elif keyword in NAMED_SCHEMAS and isinstance(value, dict):
             closed[keyword] = {name: _closed(each) for name, each in value.items()}
     if "properties" in schema or "patternProperties" in schema:
         closed.setdefault("additionalProperties", False)

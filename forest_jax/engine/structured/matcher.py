@@ -68,9 +68,9 @@ class Matcher:
             return []
         # The end of a forced text is no forced token if it could also begin a longer one, but it usually is the token.
         if text := matcher.compute_ff_bytes():
-            usual = self._vocabulary.tokenize_bytes(text)[0]
-            if self.allows(path, usual):
-                return [usual]
+            usual = self._vocabulary.tokenize_bytes(text)[:1]  # a vocabulary may lack a byte
+            if usual and self.allows(path, usual[0]):
+                return usual
         mask = self.mask(path)
         if np.bitwise_count(mask).sum() > _FEW_TOKENS:
             return []
