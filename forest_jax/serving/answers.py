@@ -40,7 +40,7 @@ class Answer(abc.ABC):
 
     @abc.abstractmethod
     def is_small(self, index: int, update: Update) -> bool:
-        """Whether this update's events hold only its own text, and so are quickly written."""
+        """Whether this update's events tell only of its own few tokens, and so are quickly written."""
 
 
 @dataclass
@@ -77,7 +77,7 @@ class _Completions(Answer):
         return [body]
 
     def is_small(self, index: int, update: Update) -> bool:
-        return self._choices[index].has_begun and update.logprobs is None
+        return self._choices[index].has_begun  # the first may repeat the prompt
 
     def _count(self, index: int, update: Update) -> None:
         progress = self._choices[index]

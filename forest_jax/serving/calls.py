@@ -50,7 +50,7 @@ class Call:
                 if not self._answer.is_small(index, update):
                     yield await self._write_aside(self._answer.add, index, update)
                 elif events := self._answer.add(index, update):
-                    yield self._frame(events, lambda event: json.dumps(event).encode())
+                    yield self._frame(events, lambda event: json.dumps(event, default=list).encode())
                     await asyncio.sleep(0)  # neither a full queue nor a socket with room gives others a turn
             yield await self._write_aside(self._answer.end)
         except Refusal as refusal:

@@ -4,6 +4,7 @@
 before it is parsed, and a large answer is written a piece at a time.
 """
 
+import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ SCHEMA_KEYS = frozenset(["tools", "response_format", "structured_outputs", "guid
 
 # A bracket, or a string and the colon that makes it a key. No match is ever given up, so a scan takes linear time.
 _PART = re.compile(r'[][{}]|"((?:[^"\\]++|\\.)*+)"?\s*+(:)?', re.DOTALL)
+_PART_TYPES = frozenset([str, list, dict])
 
 
 def read_object(content: bytes) -> Json:
@@ -76,26 +78,19 @@ def _check_extent(text: str) -> None:
         raise refusal(f"the body has more than {MOST_VALUES} values")
 
 
-def walk(value: Any) -> Iterator[Any]:
-    """Yield a JSON value and all that is in it, keys too."""
-    waiting = [value]
+def walk(value: Any) -> Iterator[str | list[Any] | Json]:
+    """Yield the strings, lists and objects of a JSON value, keys too."""
+    waiting = [[value]]
     while waiting:
-        item = waiting.pop()
-        yield item
-        if isinstance(item, dict):
-            waiting += [*item, *item.values()]
-        elif isinstance(item, list):
-            waiting += item
+        for item in [item for item in waiting.pop() if type(item) in _PART_TYPES]:
+            yield item
+            if not isinstance(item, str):
+                waiting.append(item if isinstance(item, list) else [*item, *item.values()])
 
 
 def is_larger(value: Any, limit: int) -> bool:
     """Whether a value has more characters and items than the limit. A huge one takes no longer than a large one."""
-    size = 0
-    for item in walk(value):
-        size += len(item) if isinstance(item, str | list | dict) else 0
-        if size > limit:
-            return True
-    return False
+    return any(size > limit for size in itertools.accumulate(map(len, walk(value))))
 
 
 def write(value: Any) -> bytes:

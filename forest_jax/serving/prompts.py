@@ -75,7 +75,7 @@ class PromptReader:
         for item in walk(value):
             if isinstance(item, str):
                 texts.append(item)
-            elif isinstance(item, list | dict):
+            else:
                 yield len(item)
         text = "".join(texts)
         for start in range(0, len(text), _PIECE):

@@ -26,6 +26,7 @@ WRONG = {
     "biases": (CHAT, "logit_bias", lambda: dict.fromkeys(range(MANY // 2), 999)),
     "key": (CHAT, "stream_options", lambda: {"a" * LONG: 1}),
     "fractions": (CHAT, "temperature", lambda: [0.5] * (3 * MANY // 2)),
+    "digits": (CHAT, "stop", lambda: [10**4000] * 2000),
     "tools": (CHAT, "tools", lambda: [1] * MANY),
     "description": (CHAT, "tools", lambda: tool(description="a" * LONG)),
     "choices": (CHAT, "guided_choice", lambda: [1] * MANY),

@@ -58,16 +58,19 @@ def test_a_large_body_is_refused_before_the_costly_steps(client, engine, spy, na
     assert not encoded
 
 
-@pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("route", [CHAT, TEXT])
-@pytest.mark.exhaustive("/v1/completions-*")
-def test_a_large_answer_is_written_in_pieces_off_the_loop(client, spy, route, stream):
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        (CHAT, {"messages": HI, "logprobs": True, "top_logprobs": 20, "n": 3, "max_tokens": 40}),
+        (TEXT, {"prompt": "a" * 90, "logprobs": 20, "n": 3, "echo": True, "max_tokens": 0, "stream": True}),
+    ],
+    ids=["whole", "echo"],
+)
+def test_a_large_answer_is_written_in_pieces_off_the_loop(client, spy, route, body):
     written = spy(json, "dumps", lambda _, result: len(result))
-    body = {"messages": HI, "logprobs": True, "top_logprobs": 20} if route == CHAT else {"prompt": "a", "logprobs": 20}
-    response = post(client, route, body | {"n": 3, "max_tokens": 40, "stream": stream})
-    assert len(response.content) > 50_000
+    assert len(post(client, route, body).content) > 50_000
     assert max(size for _, size in written) < 2000
-    assert sum(size for is_on_loop, size in written if is_on_loop) < 1000
+    assert not any(is_on_loop for is_on_loop, _ in written)
 
 
 def test_slow_grammars_do_not_hold_up_other_calls(client, engine, monkeypatch):

@@ -87,7 +87,7 @@ class ResponsesAnswer(Answer):
         ]
 
     def is_small(self, index: int, update: Update) -> bool:
-        return self._has_begun and update.logprobs is None
+        return self._has_begun and update.logprobs is None  # an item's end repeats all of those
 
     def _begin(self) -> list[Json]:
         if self._has_begun:
