@@ -16,6 +16,7 @@ NAME = re.compile(f"{NAME_CHARACTER.pattern}{{1,{LONGEST_NAME}}}")
 
 _LEVELS_AROUND_A_SCHEMA = 3
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
+_PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$schema", "$defs", "definitions"}
 
 Choice = Literal["none", "auto", "required"]
 
@@ -101,7 +102,16 @@ def _tool(given: Any, where: str) -> Tool:
     types = parameters.get("type", "object")
     if "object" not in (types if isinstance(types, list) else [types]):
         raise InputError(f"{where}.function.parameters.type: must be object, not {types!r:.60}")
-    return Tool(name, {**parameters, "type": "object"}, bool(function.get("strict")))
+    closed = {"additionalProperties": False} if _lists_its_keys(parameters) else {}
+    return Tool(name, {**closed, **parameters, "type": "object"}, bool(function.get("strict")))
+
+
+def _lists_its_keys(parameters: Mapping[str, Any]) -> bool:
+    """A function takes no other arguments, but a schema allows them, and a forced model may invent them without end."""
+    match parameters.get("properties"), parameters.get("required", []):
+        case Mapping() as listed, list() as required if parameters.keys() <= _PLAIN_KEYWORDS:
+            return all(isinstance(key, str) and key in listed for key in required)
+    return False
 
 
 def _chosen(choices: Sequence[Any], known: Mapping[str, Tool]) -> dict[str, Tool]:

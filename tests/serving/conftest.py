@@ -71,7 +71,7 @@ def agent_folder(tmp_path_factory):
     return agent.write_model(tmp_path_factory.mktemp("agent"))
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def agent_engine(agent_folder):
     return agent.make_engine(agent_folder)
 

@@ -8,6 +8,7 @@ import pytest
 
 from tests.serving.agent import ASK, CALLS, END, TEMPLATE, Weather
 from tests.serving.conftest import post
+from tests.tiny import byte_tokenizer
 
 TOOL = openai.pydantic_function_tool(Weather)
 LOOSE_TOOL = {"type": "function", "function": {"name": "Weather", "parameters": Weather.model_json_schema()}}
@@ -118,3 +119,18 @@ def test_a_forced_call_fits_its_schema(agent_client, choice):
     (same,) = agent_client.chat.completions.parse(**options).choices[0].message.tool_calls
     assert isinstance(call.function.parsed_arguments, Weather)
     assert (call.function.arguments, streamed.finish_reason) == (same.function.arguments, "tool_calls")
+
+
+@pytest.mark.parametrize("others", [{}, {"additionalProperties": True}])
+def test_a_forced_call_invents_no_arguments_unless_it_may(agent_client, others):
+    parameters = {"properties": {"a": {"type": "null"}}, "required": ["a"], **others}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+    (comma,) = byte_tokenizer().encode(",").ids
+    options = {"tools": tools, "tool_choice": "required", "logit_bias": {str(comma): 100}, "max_tokens": 50}
+    arguments = (
+        agent_client.chat.completions.create(**ASK, **AT_ONCE, **options)
+        .choices[0]
+        .message.tool_calls[0]
+        .function.arguments
+    )
+    assert arguments.startswith('{"a": null,' if others else '{"a": null}')

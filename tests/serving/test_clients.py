@@ -36,7 +36,6 @@ def served(*arguments):
         with connect(url) as client:
             client.with_options(timeout=900).models.list()  # an early call waits for the model
         yield url
-        print(server.log)
 
 
 @pytest.fixture(scope="module")
