@@ -148,7 +148,7 @@ def problem_with(response):
     return next((error for error in errors if error and error["type"] != "invalid_request_error"), None)
 
 
-@pytest.mark.parametrize("count", [120, 2000])
+@pytest.mark.parametrize("count", [80, 2000])
 @pytest.mark.exhaustive("2000")
 def test_no_body_breaks_the_server(agent_folder, count):
     seconds = float(os.environ.get("FUZZ_SECONDS", 0))

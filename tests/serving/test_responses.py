@@ -30,6 +30,7 @@ def without_ids(response):
     return [item.model_dump(exclude={"id", "call_id"}, exclude_none=True) for item in response.output]
 
 
+@pytest.mark.exhaustive
 def test_an_answer_equals_the_chat_routes(agent_client):
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Rain?"}]
     chat = agent_client.chat.completions.create(

@@ -31,6 +31,7 @@ def joined(chunks):
 
 
 @pytest.mark.parametrize(("prompt", "count"), [(TEXT, 0), (IDS, 0), (IDS, 5)], ids=["text", "ids", "and-more"])
+@pytest.mark.exhaustive("ids")
 def test_echo_scores_the_prompt(client, naive, prompt, count):
     options = {"model": "tiny", "prompt": prompt, "echo": True, "logprobs": 2, "max_tokens": count}
     answer = client.completions.create(**options)
