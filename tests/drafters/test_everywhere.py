@@ -81,7 +81,9 @@ def test_same_tokens_under_a_form(hybrid, tmp_path, name):
     params = SamplingParams(structured_outputs={"regex": "(--[a-z]{2}){4}!!!"}, ignore_eos=True, prompt_logprobs=0)
     config = SECTIONS | {"target": {"model": str(folder)}}
     expected = Engine.from_config(config | {"drafter": {"kind": "none"}}).generate(PROMPTS, params)
-    engine = Engine.from_config(config | {"drafter": section(name, tmp_path / "drafter")})
+    drafter = section(name, tmp_path / "drafter")
+    shutil.copy(folder / "tokenizer.json", drafter["model"])
+    engine = Engine.from_config(config | {"drafter": drafter})
     results = engine.generate(PROMPTS, params)
     assert token_ids(results) == token_ids(expected)
     assert {result.finish_reason for result in results} == {"stop"}

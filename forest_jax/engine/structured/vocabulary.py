@@ -29,6 +29,7 @@ class _Speller:
 
     def __init__(self, tokenizer: tokenizers.Tokenizer, least_size: int) -> None:
         self.eos_token_id = tokenizer.token_to_id(_END)
+        assert self.eos_token_id is not None
         size = max(least_size, self.eos_token_id + 1)
         self._usual = llguidance.LLTokenizer(tokenizer.to_str(), size, self.eos_token_id, slices=[])
         known = set(tokenizer.get_vocab().values())
