@@ -133,7 +133,7 @@ async def _stream(
             usage = chunk.get("usage") or usage
     if not has_ended:
         raise _Failure("the stream stopped before the answer's end")
-    counts = usage.get("prompt_tokens", 0), usage.get("completion_tokens")
+    counts: list[Any] = [usage.get("prompt_tokens", 0), usage.get("completion_tokens")]
     if not all(type(count) is int and 0 <= count < 1 << 40 for count in counts):
         raise _Failure("the server reported no usage, so its tokens cannot be counted")
     sample.prompt_tokens, sample.output_tokens = counts

@@ -138,7 +138,7 @@ class Server:
         finally:
             closing = asyncio.create_task(watched.__aexit__(None, None, None))
             await asyncio.wait([closing], timeout=0 if self._stop.failure else _SECONDS_FOR_LAST_ROUND)
-            self._is_busy = not closing.done()
+            self._is_busy |= not closing.done()
 
     async def _drain(self, watched: WatchedEngine) -> None:
         """Take no new call, and let those under way finish, within the limit."""
@@ -149,6 +149,7 @@ class Server:
         await _until(lambda: self._is_quiet() or self._stop.is_urgent, limit)
         if not self._is_quiet():
             logger.warning("the drain is cut short: calls=%d", self._lifecycle.calls)
+            self._is_busy = True  # they may be waiting for a compiler
             failure = self._stop.failure
             watched.fail_unfinished(RuntimeError(first_line(failure) if failure else "the server is stopping"))
 

@@ -20,8 +20,9 @@ from forest_jax.cli.main import main
 from forest_jax.config.sections import MeshConfig
 from forest_jax.serving import reports
 from forest_jax.serving.server import Operation, Server
-from forest_jax.serving.service import Options, Service
+from forest_jax.serving.service import Options
 from forest_jax.serving.stopping import Ending
+from forest_jax.serving.watched_engine import WatchedEngine
 from tests.engine.test_serving import assert_nothing_is_held
 from tests.serving.conftest import metrics, serving, wait_until
 from tests.serving.processes import Served, never_reading, plain_client
@@ -145,7 +146,7 @@ def test_a_client_that_never_reads_does_not_outlast_the_drain(engine, log, how):
                 terminate()
 
         ending = operate(lambda _: engine._engine, scenario, drain_timeout=0.1 if how == "limit" else float("inf"))
-    assert ending.failure is None
+    assert ending == (None, True)
     assert "the drain is cut short: calls=1" in log.text
 
 
@@ -213,7 +214,7 @@ def test_each_call_is_logged_with_its_id_and_without_its_text(client, log, monke
     assert post("lost", "a%0Ab%1B") == (404, "lost")
     assert "POST /v1/a%0Ab%1B 404" in log.text
 
-    monkeypatch.setattr(Service, "check_model", lambda *_: {}[SECRET])
+    monkeypatch.setattr(WatchedEngine, "submit", lambda *_: {}[SECRET])
     assert post("fault") == (500, "fault")
     assert "the call id=fault raised KeyError at " in log.text
     assert SECRET not in "".join(record.getMessage() for record in log.records if record.name.startswith("forest_jax"))
