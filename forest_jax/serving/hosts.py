@@ -8,7 +8,7 @@ import functools
 import logging
 import queue
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
 from forest_jax.config.sections import MeshConfig
@@ -44,6 +44,11 @@ class Followers:
         """Send to all."""
         for link in self._links:
             link.send(*message)
+
+    def fail(self, error: Exception) -> None:
+        """Stop for an error of host 0's own, unless it only follows from another host's end. This may block."""
+        wait(self._readers, _SECONDS_FOR_NEWS, FIRST_COMPLETED)
+        self._stop.fail(error)
 
     def dismiss(self) -> None:
         """End them, and wait a little for that, since JAX aborts a host that outlives its coordinator."""

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+import jax
 import uvicorn
 
 from forest_jax.config.sections import MeshConfig
@@ -106,11 +107,16 @@ class Server:
         progress = reports.StartUpLog()
 
         def start() -> LLMEngine:
-            if self._followers:
-                progress(_GATHERING, 0, 1)
-                self._followers.gather()
-                progress(_GATHERING, 1, 1)
-            return load(progress)
+            if self._followers is None:
+                return load(progress)
+            progress(_GATHERING, 0, 1)
+            self._followers.gather()
+            progress(_GATHERING, 1, 1)
+            try:
+                return load(progress)
+            except jax.errors.JaxRuntimeError as error:
+                self._followers.fail(error)
+                raise
 
         started = in_background(start)
         while not await _until(lambda: started.done() or self._stop.is_asked, reports.SECONDS_BETWEEN_REPORTS):
@@ -124,7 +130,7 @@ class Server:
         return None
 
     async def _serve(self, engine: LLMEngine, on_ready: Callable[[], None]) -> None:
-        leading = LeadingEngine(engine, self._followers.tell, self._stop.fail) if self._followers else None
+        leading = LeadingEngine(engine, self._followers.tell, self._followers.fail) if self._followers else None
         watched = attach(self._app, engine, self._options, leading)
         await watched.__aenter__()
         try:
