@@ -14,7 +14,7 @@ OFFLINE = JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 TPU_WORKER_HOSTNAMES=localhost 
 	$(shell for flags in -n -rn; do unshare $$flags true 2>/dev/null && echo unshare $$flags && break; done)
 
 .DELETE_ON_ERROR:
-.PHONY: run serve bench test test-real lint test-colab test-accelerators test-install test-all lock
+.PHONY: run serve bench test test-real lint test-colab test-accelerators test-install test-clients test-all lock
 
 run: .venv/ready-$(EXTRA)
 	.venv/bin/python scripts/decode.py --config $(CONFIG) $(ARGS)
@@ -71,11 +71,15 @@ test-accelerators: .venv-newest/ready
 test-install: .venv-dev/ready
 	FOREST_JAX_TEST_PYTHON="$$(sh scripts/find_python312.sh)" .venv-dev/bin/pytest -q -m real_weights $(ARGS) tests/test_install.py
 
+# langchain and lm-evaluation-harness against a real server. They are not locked, since users have the newest.
+test-clients: .venv-clients/ready
+	.venv-clients/bin/pytest -q -rs $(ARGS) tests/serving/test_clients.py
+
 test-all:
-	$(MAKE) QUICK= test test-real test-colab test-accelerators test-install
+	$(MAKE) QUICK= test test-real test-colab test-accelerators test-install test-clients
 
 # The tests import few of the installed modules, so Python compiles each at its first use, and must keep the result.
-.venv-dev/ready .venv-colab/ready .venv-newest/ready: PIP_FLAGS = --no-compile
+.venv-dev/ready .venv-colab/ready .venv-newest/ready .venv-clients/ready: PIP_FLAGS = --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
 # Arguments: the Python, what else to tell pip, the extras.
@@ -93,6 +97,9 @@ COMMA = ,
 .venv-dev/ready: pyproject.toml requirements/dev.lock requirements/references.txt
 	$(call install,$(PYTHON),--constraint requirements/dev.lock,[dev])
 	$(@D)/bin/python -m pip install --quiet --no-deps --requirement requirements/references.txt
+
+.venv-clients/ready: pyproject.toml
+	$(call install,$(PYTHON),,[clients])
 
 COLAB_EXTRAS = [test]
 .venv-colab/ready: pyproject.toml

@@ -141,6 +141,11 @@ class LLMEngine:
         """The number of requests that wait for a grammar or a program to be compiled, and are not in the queue yet."""
         return len(self._preparation)
 
+    @property
+    def is_compiling(self) -> bool:
+        """Whether another thread is compiling programs, which Python's exit would wait for."""
+        return self._preparation.is_compiling
+
     def report(self) -> dict[str, Any]:
         """Return the figures of all finished requests."""
         seconds = self.core.clock.seconds

@@ -27,6 +27,11 @@ class Preparation:
     def __len__(self) -> int:
         return len(self._held)
 
+    @property
+    def is_compiling(self) -> bool:
+        """Whether the programs have been begun, and are not ready."""
+        return self._programs is not None and not self._programs.done()
+
     def holds(self, request: Request) -> bool:
         """Begin whatever a new request lacks, and return whether it has to come back through `release`."""
         needs: list[Future[Any]] = [] if request.grammar is None else [request.grammar]

@@ -144,7 +144,7 @@ class Server:
         finally:
             closing = asyncio.create_task(watched.__aexit__(None, None, None))
             await asyncio.wait([closing], timeout=0 if self._stop.failure else _SECONDS_FOR_LAST_ROUND)
-            self._is_busy |= not closing.done()
+            self._is_busy |= not closing.done() or engine.is_compiling
 
     async def _drain(self, watched: WatchedEngine) -> None:
         """Take no new call, and let those under way finish, within the limit."""
