@@ -32,6 +32,7 @@ from forest_jax.models.layers.norm import RMSNorm
 from forest_jax.models.layers.recurrent import GatedDeltaNet, Mamba2, Recurrent
 from forest_jax.models.layers.rows import Earlier, Rows
 from forest_jax.models.loading.weights import Part
+from pallas_kernels import native
 from pallas_kernels.tree_attention.layout import MASKED
 
 HEAD_WEIGHT = "lm_head.weight"
@@ -149,6 +150,7 @@ class Decoder(nnx.Module):
         self.architecture = architecture
         self.dtype = builder.dtype
         self.backends = builder.backends
+        self.is_native = builder.is_native
         self.kv_dtype = builder.kv_dtype
         self.recipe = builder.quantizer.recipe
         self.tensor_parallel = builder.tensor_parallel
@@ -183,7 +185,7 @@ class Decoder(nnx.Module):
         """The same, but with the residual stream at the embedding and after every layer."""
         no_buffers = (None,) * len(self.blocks)
         buffers, places = earlier or (no_buffers, None)
-        x = scaled(self.embedding.lookup(tokens), self.architecture.embedding_multiplier)
+        x = self._embed(tokens)
 
         # Layers with the same rotary positions share their sines and cosines.
         ropes = [layer.rope for layer in self.architecture.layers]
@@ -206,6 +208,14 @@ class Decoder(nnx.Module):
             streams.append(x)
             pending.append(layer_pending)
         return streams, tuple(pending)
+
+    def _embed(self, tokens: Int[Array, "rows"]) -> Float[Array, "rows hidden"]:
+        x = self.embedding.lookup(tokens)
+        multiplier = self.architecture.embedding_multiplier
+        if multiplier == 1 or not self.is_native:
+            return scaled(x, multiplier)
+        # XLA would fuse this product into the first residual sum for some numbers of rows, and round it for others.
+        return native.weighted_sum(x, jnp.full((len(x), 1), multiplier), jnp.arange(len(x))[:, None])
 
     @property
     def weight_type(self) -> str:

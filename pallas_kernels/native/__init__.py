@@ -9,9 +9,11 @@ from pallas_kernels.native.ops import (
     packed_dtype,
     packed_shape,
     rms_norm,
+    softmax,
     split_heads,
     swiglu,
     weight_rows,
+    weighted_sum,
 )
 
 __all__ = [
@@ -24,8 +26,10 @@ __all__ = [
     "packed_dtype",
     "packed_shape",
     "rms_norm",
+    "softmax",
     "split_heads",
     "swiglu",
     "weight_rows",
+    "weighted_sum",
     "without_building",
 ]

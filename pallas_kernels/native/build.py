@@ -22,7 +22,17 @@ import jaxlib
 from pallas_kernels.files import cache_root, make_writable, replace_file
 
 _SOURCES = Path(__file__).parent / "csrc"
-_KERNELS = ("matmul", "quantized_matmul", "grouped_matmul", "attention", "split_heads", "rms_norm", "swiglu")
+_KERNELS = (
+    "matmul",
+    "quantized_matmul",
+    "grouped_matmul",
+    "attention",
+    "split_heads",
+    "rms_norm",
+    "swiglu",
+    "softmax",
+    "weighted_sum",
+)
 _COMMON_FLAGS = ("-std=c++17", "-fPIC", "-pthread", "-fvisibility=hidden", "-ffp-contract=fast", "-w")
 
 # The handlers only check arguments, and optimising them fully would take as long as all the kernels.

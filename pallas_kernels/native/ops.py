@@ -122,6 +122,19 @@ def swiglu(x: Float[Array, "rows both"], live_rows: Int[Array, ""]) -> Float[Arr
     return call(x, live_rows.astype(jnp.int32))
 
 
+def softmax(x: Float[Array, "rows size"]) -> Float[Array, "rows size"]:
+    """Each row's softmax in float32, summed in one order however many rows there are."""
+    return jax.ffi.ffi_call(target_name("softmax"), jax.ShapeDtypeStruct(x.shape, jnp.float32))(x.astype(jnp.float32))
+
+
+def weighted_sum(
+    x: Float[Array, "sources size"], weight: Float[Array, "rows terms"], index: Int[Array, "rows terms"]
+) -> Float[Array, "rows size"]:
+    """`(weight[..., None] * x[index]).sum(1)` in float32, term after term. A negative index adds nothing."""
+    call = jax.ffi.ffi_call(target_name("weighted_sum"), jax.ShapeDtypeStruct((len(index), x.shape[1]), jnp.float32))
+    return call(x.astype(jnp.float32), weight.astype(jnp.float32), index.astype(jnp.int32))
+
+
 def split_heads(
     projected: Float[Array, "rows width"],
     rotation: tuple[Float[Array, "rows 1 half"], Float[Array, "rows 1 half"]] | None,

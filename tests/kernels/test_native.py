@@ -69,6 +69,10 @@ def test_the_steps_between_the_products(shape):
     gate, up = np.split(exact, 2, axis=1)
     gated = gate / (1 + np.exp(-gate)) * up * (np.arange(shape[0]) < 37)[:, None]
     np.testing.assert_allclose(native.swiglu(x, np.int32(37))[:37], gated[:37], rtol=1e-5, atol=1e-30)
+    mass = np.exp(exact - exact.max(1, keepdims=True))
+    np.testing.assert_allclose(native.softmax(x), mass / mass.sum(1, keepdims=True), rtol=2e-5, atol=1e-30)
+    index, shares = np.array([[0, -1, len(x) - 1], [-1, -1, -1]]), np.array([[0.5, np.nan, 2], [1, 1, 1]], np.float32)
+    np.testing.assert_allclose(native.weighted_sum(x, shares, index), [0.5 * x[0] + 2 * x[-1], 0 * x[0]], rtol=1e-6)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from scipy import special
 
-from forest_jax import Engine, SamplingParams
-from tests.models.oracle import TOKENS, greedy, save, their_logits
+from forest_jax import Engine, SamplingParams, load_model
+from tests.models.oracle import TOKENS, greedy, prefill, save, their_logits
 from tests.tiny import tokens_per_round
 
 # They are longer than a chunk and than LongRoPE's original context, and the answers run through seven windows.
@@ -60,6 +60,23 @@ def engine_of(target, drafter, tensor=1, **engine):
 def test_greedy_tokens_under_trees(saved, family):
     target, drafter, expected = saved(family)
     check(engine_of(target, drafter).generate(PROMPTS, PARAMS), expected)
+
+
+@pytest.mark.optimised
+@pytest.mark.parametrize("family", ["granite-moe", "mixtral", "qwen3-moe", "smollm3"])
+@pytest.mark.exhaustive("mixtral", "qwen3-moe", "smollm3")
+def test_a_row_is_the_same_to_the_bit_among_any_number_of_rows(tmp_path, family):
+    """In 16 bits, a difference in a sum's last bit grows until it flips a token."""
+    experts = {"num_experts" if family == "qwen3-moe" else "num_local_experts": 32, "num_experts_per_tok": 8}
+    save(
+        family,
+        tmp_path,
+        changes={"num_hidden_layers": 2, "hidden_size": 384} | ({} if family == "smollm3" else experts),
+    )
+    decoder = load_model(tmp_path, "float32", attention="native", matmul="native").decoder
+    *fewer, most = (prefill(decoder, TOKENS[:rows], rows)[0] for rows in (1, 16, 40))
+    for logits in fewer:
+        np.testing.assert_array_equal(logits, most[: len(logits)])
 
 
 @pytest.mark.parametrize("family", ["gemma4", "gemma4-moe", "gemma2", "gpt-oss", "phi3", "glm4-moe"])

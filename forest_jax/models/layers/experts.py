@@ -12,6 +12,7 @@ from forest_jax.models.layers.linear import GroupedLinear, Linear
 from forest_jax.models.layers.mlp import MLP, activate, down_part, up_parts
 from forest_jax.models.layers.norm import RMSNorm
 from forest_jax.models.loading.weights import Part
+from pallas_kernels import native
 
 
 class Router(nnx.Module):
@@ -19,6 +20,7 @@ class Router(nnx.Module):
 
     def __init__(self, builder: Builder, name: str, spec: MoESpec) -> None:
         self.spec = spec
+        self.is_native = builder.is_native
         hidden = builder.architecture.hidden_size
         weight = Part.whole(f"{name}.weight", spec.experts, hidden)
         dtype = jnp.dtype("float32") if spec.sigmoid else builder.dtype
@@ -37,7 +39,7 @@ class Router(nnx.Module):
         logits = self.scores(x, live_rows)
         routing = self.spec.sigmoid
         if routing is None:
-            scores = jax.nn.softmax(logits)
+            scores = native.softmax(logits) if self.is_native else jax.nn.softmax(logits)
             ranks = scores
         else:
             assert self.bias is not None
@@ -46,7 +48,9 @@ class Router(nnx.Module):
         _, expert = top_k(ranks, self.spec.chosen)
         weight = jnp.take_along_axis(scores, expert, axis=1)
         if self.spec.normalise:
-            weight /= weight.sum(1, keepdims=True) + 1e-20
+            # XLA's sum has an order that depends on the number of rows.
+            total = sum(jnp.unstack(weight, axis=1), start=jnp.zeros(())) if self.is_native else weight.sum(1)
+            weight /= total[:, None] + 1e-20
         if routing is not None:
             weight *= routing.scale
         if self.expert_scales is not None:
@@ -136,5 +140,7 @@ class MoE(nnx.Module):
         projected = with_bias(self.up(x[order // self.spec.chosen], offsets), self.up_bias)
         activated = activate(projected, self.spec.expert, offsets[-1], self.is_native)
         by_expert = with_bias(self.down(activated, offsets), self.down_bias)
-        by_choice = by_expert[jnp.argsort(order).reshape(is_here.shape)]
-        return jnp.where(is_here[..., None], weight[..., None] * by_choice, 0).sum(1)
+        place = jnp.argsort(order).reshape(is_here.shape)
+        if self.is_native:
+            return native.weighted_sum(by_expert, weight, jnp.where(is_here, place, -1))
+        return jnp.where(is_here[..., None], weight[..., None] * by_expert[place], 0).sum(1)

@@ -51,6 +51,22 @@ ffi::Error SwiGluHandler(F32 x, S32 live_rows, ffi::Result<F32> y) {
   return ffi::Error::Success();
 }
 
+ffi::Error SoftmaxHandler(F32 x, ffi::Result<F32> y) {
+  RunSoftmax(x.typed_data(), x.dimensions()[0], x.dimensions()[1], y->typed_data());
+  return ffi::Error::Success();
+}
+
+ffi::Error WeightedSumHandler(F32 x, F32 weight, S32 index, ffi::Result<F32> y) {
+  const int32_t* first = index.typed_data();
+  const auto is_outside = [&](int32_t row) { return row >= x.dimensions()[0]; };
+  if (weight.element_count() != index.element_count() || std::any_of(first, first + index.element_count(), is_outside)) {
+    return ffi::Error::InvalidArgument("weighted sum: the weights or the indices do not fit the rows");
+  }
+  RunWeightedSum({x.typed_data(), weight.typed_data(), first, y->typed_data(), index.dimensions()[0],
+                  index.dimensions()[1], x.dimensions()[1]});
+  return ffi::Error::Success();
+}
+
 size_t PackedBytes(int64_t inputs, int64_t outputs, int32_t format) {
   return RoundUp(outputs, kPanel) * RoundUp(inputs, format == kBFloat16 ? 2 : 1) * (format == kFloat32 ? 4 : 2);
 }
@@ -162,6 +178,11 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(forest_rms_norm, RmsNormHandler,
                               ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Ret<F32>().Attr<float>("epsilon"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(forest_swiglu, SwiGluHandler, ffi::Ffi::Bind().Arg<F32>().Arg<S32>().Ret<F32>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(forest_softmax, SoftmaxHandler, ffi::Ffi::Bind().Arg<F32>().Ret<F32>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(forest_weighted_sum, WeightedSumHandler,
+                              ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<S32>().Ret<F32>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(forest_split_heads, SplitHeadsHandler,
                               ffi::Ffi::Bind()

@@ -30,6 +30,10 @@ void RunRmsNorm(const float* x, const float* weight, float epsilon, int64_t rows
 
 void RunSwiGlu(const float* x, int64_t rows, int64_t width, float* y) { SwiGlu(x, rows, width, y); }
 
+void RunSoftmax(const float* x, int64_t rows, int64_t width, float* y) { Softmax(x, rows, width, y); }
+
+void RunWeightedSum(const WeightedSumArgs& args) { WeightedSum(args); }
+
 std::atomic<QuantizedKernel> quantized_kernel{nullptr};
 
 extern "C" [[gnu::visibility("default")]] void forest_add_quantized(QuantizedKernel (*kernel_on)(ThreadPool*)) {

@@ -64,11 +64,21 @@ struct SplitHeadsArgs {
   float epsilon;
 };
 
+// Each row of y is the sum of `terms` rows of x, each times its weight. A negative index adds nothing.
+struct WeightedSumArgs {
+  const float *x, *weight;
+  const int32_t* index;
+  float* y;
+  int64_t rows, terms, width;
+};
+
 void RunSplitHeads(Format format, const SplitHeadsArgs& args);
 void RunMatmul(Format format, const MatmulArgs& args);
 void RunAttention(Format format, const AttentionArgs& args);
 void RunRmsNorm(const float* x, const float* weight, float epsilon, int64_t rows, int64_t width, float* y);
 void RunSwiGlu(const float* x, int64_t rows, int64_t width, float* y);
+void RunSoftmax(const float* x, int64_t rows, int64_t width, float* y);
+void RunWeightedSum(const WeightedSumArgs& args);
 
 // The quantised matmul is a library of its own, which is built only for a model that needs it.
 using QuantizedKernel = void (*)(const QuantizedArgs& args);

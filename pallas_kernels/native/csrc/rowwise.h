@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cmath>
+#include <numeric>
 
 #include "simd.h"
 #include "threads.h"
@@ -99,6 +100,31 @@ inline void SwiGlu(const float* x, int64_t rows, int64_t width, float* y) {
       const Floats result = gate * Select(gate < 0.f, decay, Splat(1)) / (1.f + decay) * up;
       std::memcpy(y + row * width + i, &result, count * sizeof(float));
     });
+  });
+}
+
+// For a router's few scores, so one thread is enough.
+inline void Softmax(const float* x, int64_t rows, int64_t width, float* y) {
+  for (; rows > 0; --rows, x += width, y += width) {
+    const float best = *std::max_element(x, x + width);
+    ForEachVector(width, [&](int64_t i, int count) {
+      const Floats mass = Exp(LoadSome(x + i, count) - best);
+      std::memcpy(y + i, &mass, count * sizeof(float));
+    });
+    const float total = std::accumulate(y, y + width, 0.f);
+    for (int64_t i = 0; i < width; ++i) y[i] /= total;
+  }
+}
+
+inline void WeightedSum(const WeightedSumArgs& args) {
+  ForEachRow(args.rows, args.terms * args.width, [&](int64_t row) {
+    float* __restrict y = args.y + row * args.width;
+    std::fill_n(y, args.width, 0.f);
+    for (int64_t term = row * args.terms; term < (row + 1) * args.terms; ++term) {
+      if (args.index[term] < 0) continue;
+      const float* x = args.x + args.index[term] * args.width;
+      for (int64_t i = 0; i < args.width; ++i) y[i] = Fused(args.weight[term], x[i], y[i]);
+    }
   });
 }
 
