@@ -14,6 +14,7 @@ shapes.enforce()  # before the package is imported
 
 from forest_jax import Engine, load_model  # noqa: E402
 from forest_jax.engine.compile_ahead import CompileAhead  # noqa: E402
+from forest_jax.engine.executor import phases  # noqa: E402
 from forest_jax.engine.executor.compilation import use_persistent_cache  # noqa: E402
 from forest_jax.engine.llm_engine import LLMEngine  # noqa: E402
 from forest_jax.round import draft  # noqa: E402
@@ -138,8 +139,10 @@ def pools_of(monkeypatch):
 
         def spy(bucket, name, stage, *arguments, **options):
             result = stage(*arguments, **options)
-            if stage is draft:
-                batch, pool = arguments[2], result[0]
+            batch, pool = (arguments[2], result[0]) if stage is draft else (None, None)
+            if arguments[-1] is phases.begin and bucket.budget:  # a split round
+                batch, pool = result.new.batches[0], result.new.drafted.pool
+            if pool is not None:
                 for lane, length in enumerate(batch.length.tolist()):
                     tokens, parents, priorities = (a[lane].tolist() for a in (pool.token, pool.parent, pool.priority))
                     paths = []
