@@ -49,6 +49,7 @@ CROSS_SECTION_QUICK = 'tests/engine/test_lossless.py::test_same_tokens[alone]' \
 	tests/kernels/test_native.py::test_matches_numpy \
 	'tests/kernels/test_tree_attention.py::test_matches_a_naive_loop[native:portable-ragged]' \
 	'tests/training/test_train.py::test_a_head_on_a_frozen_backbone' tests/kernels/test_gpus.py \
+	tests/kernels/test_automatic.py tests/kernels/test_explicit_axes.py \
 	'tests/kernels/test_tree_attention.py::test_matches_a_naive_loop[mosaic_interpret:l4-ragged]' \
 	'tests/kernels/test_tree_attention.py::test_matches_a_naive_loop[hopper_interpret-narrow-window]' \
 	'tests/kernels/test_grouped_matmul.py::test_the_mosaic_kernel[transposed-mosaic_interpret:l4]' \

@@ -47,7 +47,7 @@ def forward(weights: Weights, pages: jax.Array, forest: Forest, layout: TreeLayo
     for layer in range(LAYERS):
         queries, keys, values = jnp.einsum("rw,pwhd->prhd", x, weights.qkv[layer], precision="highest")
         pending.append(interleave_kv(keys, values))
-        mixed = tree_attention(queries, pending[-1], pages[layer], layout, backend="auto")
+        mixed = tree_attention(queries, pending[-1], pages[layer], layout)
         x += jax.lax.psum(jnp.einsum("rhd,hdw->rw", mixed, weights.out[layer], precision="highest"), "heads")
     return jnp.dot(x, weights.head, precision="highest"), jnp.stack(pending)
 
@@ -77,7 +77,6 @@ def one_round(
         mesh=mesh,
         in_specs=(by_head, P(None, None, None, "heads"), P(), P()),
         out_specs=(P(), P(None, None, "heads")),
-        check_vma=False,
     )(weights, pages, forest, forest.attention_layout(page_table, cached))
 
     # Sample here, and mask each row's logits by its own path if you constrain the output.

@@ -39,6 +39,7 @@ CHECKED = [
     "pallas_kernels.tree_attention.reference",
     "pallas_kernels.tree_attention.tpu_plan",
     "pallas_kernels.tree_scan.api",
+    "pallas_kernels.tree_scan.backends",
     "pallas_kernels.tree_scan.convolution",
     "pallas_kernels.tree_scan.layout",
     "pallas_kernels.tree_scan.reference",

@@ -13,9 +13,8 @@ import numpy as np
 
 from forest_jax.benchmark.cases import Case
 from forest_jax.errors import first_line
-from forest_jax.models.kernel_trials import relative_error, tolerance
 from pallas_kernels import gpus, tiles
-from pallas_kernels.tree_attention.api import preferred_backend
+from pallas_kernels.choice import preferred_backend, relative_error, tolerance
 
 # The makers' figures, in GB/s, by the start of the device's kind. The first that matches counts.
 _PEAKS = {

@@ -11,8 +11,8 @@ from forest_jax.config.revision import Revision
 from forest_jax.config.schema import AUTO, INT32_MAX, Section, refusal
 from forest_jax.config.structured import OTHER_SPELLINGS, StructuredOutputs, in_our_spelling
 from forest_jax.config.training import TrainingConfig as TrainingConfig
-from pallas_kernels.tree_attention.api import AttentionBackend, Backend
-from pallas_kernels.tree_scan.api import ScanBackend
+from pallas_kernels.tree_attention.backends import AttentionBackend, Backend
+from pallas_kernels.tree_scan.backends import ScanBackend
 
 MAX_LOGPROBS = 20  # the most alternatives that are reported for a token
 MAX_BIASES = 300  # tokens in a request's `logit_bias`

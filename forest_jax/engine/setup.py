@@ -29,8 +29,8 @@ from forest_jax.models.quantization.rounding import DRAFTER_RECIPES, TARGET_RECI
 from forest_jax.models.sharding import check_divides, partition
 from forest_jax.preflattened import Preflattened
 from forest_jax.round import Models
-from pallas_kernels.tree_attention.api import AttentionBackend, Backend
-from pallas_kernels.tree_scan.api import ScanBackend
+from pallas_kernels.tree_attention.backends import AttentionBackend, Backend
+from pallas_kernels.tree_scan.backends import ScanBackend
 
 
 @explain_lack_of_memory()

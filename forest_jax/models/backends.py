@@ -1,10 +1,8 @@
-"""Picks the kernels for a device, and tries the automatic picks before trusting them."""
+"""The kernels that a model needs, and the back ends that it gets for them."""
 
-import functools
-import logging
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -12,22 +10,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from forest_jax.config.sections import KVDType, MatmulBackend
-from forest_jax.errors import InputError, first_line
+from forest_jax.errors import InputError
 from forest_jax.models import kernel_trials
-from forest_jax.models.architecture import Architecture, AttentionSpec, MoESpec, RecurrentSpec
+from forest_jax.models.architecture import Architecture, AttentionSpec, GatedDeltaSpec, MoESpec, RecurrentSpec
 from forest_jax.models.quantization.trial import quantized_error
 from forest_jax.models.sharding import local_heads
-from pallas_kernels import gpus, native
+from pallas_kernels import gpus
+from pallas_kernels.choice import Kernel, build_failure, pick, preferred_backend
 from pallas_kernels.grouped_matmul import api as experts_api
 from pallas_kernels.page_write.api import has_write_kernel
 from pallas_kernels.quantized_matmul import api as quantized_api
 from pallas_kernels.quantized_matmul.format import Format
-from pallas_kernels.tree_attention import api as attention_api
-from pallas_kernels.tree_attention.api import AttentionBackend, Backend, preferred_backend
-from pallas_kernels.tree_scan import api as scan_api
-from pallas_kernels.tree_scan.api import ScanBackend
-
-logger = logging.getLogger(__name__)
+from pallas_kernels.tree_attention import trial as attention_trial
+from pallas_kernels.tree_attention.backends import AttentionBackend, Backend
+from pallas_kernels.tree_scan import trial as scan_trial
+from pallas_kernels.tree_scan.backends import ScanBackend
 
 _PLATFORM_OF = {"native": "cpu", "tpu": "tpu", "gpu": "gpu", "mosaic": "gpu"}  # the other back ends run anywhere
 
@@ -58,30 +55,6 @@ class Trial(NamedTuple):
     relative_error: Callable[[Any], float]
 
 
-class Kernel(NamedTuple):
-    """A kernel, with the platforms that have a back end of their own for it, and all of a model's sizes."""
-
-    name: str
-    platforms: tuple[str, ...]
-    trials: list[Trial]
-
-    @property
-    def tolerance(self) -> float:
-        """The relative error that a sound back end stays below."""
-        return kernel_trials.tolerance(self.name)
-
-    def relative_error(self, backend: str) -> float:
-        """A back end's largest error over the model's sizes, or NaN if any is."""
-        return float(np.max([trial.relative_error(backend) for trial in self.trials]))
-
-    def unsupported(self, backend: str) -> str | None:
-        """Why a back end cannot take some layer of the model, or None if it can take all."""
-        for trial in self.trials:
-            if reason := trial.unsupported(backend):
-                return reason
-        return None
-
-
 class Needs(NamedTuple):
     """What decides whether a kernel can run a model that is split over this many `devices`."""
 
@@ -97,8 +70,8 @@ class Needs(NamedTuple):
         matmul = Trial(lambda _: None, lambda _: kernel_trials.matmul_error(self.dtype))
         kernels = [
             Kernel("matmul", ("native",), [matmul]),
-            Kernel("attention", ("native", "tpu", "gpu"), self._attention_trials()),
-            Kernel("scan", ("tpu", "gpu"), self._scan_trials()),
+            Kernel("attention", attention_trial.PLATFORMS, self._attention_trials()),
+            Kernel("scan", scan_trial.PLATFORMS, self._scan_trials()),
             Kernel("experts", ("native", "tpu", "gpu"), self._experts_trials()),
             Kernel("quantized", ("native", "tpu", "gpu"), self._quantized_trials()),
         ]
@@ -114,27 +87,27 @@ class Needs(NamedTuple):
             )
 
         def trial(spec: AttentionSpec, layers: int) -> Trial:
+            sizes = (spec.heads, spec.kv_heads, spec.head_dim, self.page_size)
+            attention = attention_trial.AttentionTrial(
+                *sizes, self.dtype, spec.window, spec.soft_cap, spec.sinks, is_int8
+            )
+
             def relative_error(backend: Any) -> float:
-                errors = [kernel_trials.attention_error(backend, spec, self.dtype, self.page_size, is_int8)]
+                errors = [attention.relative_error(backend)]
                 if has_write_kernel(backend):
                     errors.append(kernel_trials.write_error(backend, spec, self.dtype, self.page_size, layers, is_int8))
                 return float(np.max(errors))
 
-            def unsupported(backend: Any) -> str | None:
-                return attention_api.unsupported(backend, spec.head_dim, self.page_size, self.dtype, is_int8=is_int8)
-
-            return Trial(unsupported, relative_error)
+            return Trial(attention.unsupported, relative_error)
 
         specs = Counter(map(as_the_kernel_sees, self.architecture.mixers(AttentionSpec)))
         return [trial(spec, layers) for spec, layers in specs.items()]
 
-    def _scan_trials(self) -> list[Trial]:
-        def trial(spec: RecurrentSpec) -> Trial:
-            heads = local_heads(spec.heads, self.devices)
-            local = replace(spec, heads=heads, key_heads=local_heads(spec.key_heads, self.devices))
-            return Trial(
-                lambda backend: scan_api.unsupported(backend, spec.key_dim, spec.value_dim),
-                lambda backend: kernel_trials.scan_error(backend, local),
+    def _scan_trials(self) -> list[scan_trial.ScanTrial]:
+        def trial(spec: RecurrentSpec) -> scan_trial.ScanTrial:
+            heads, key_heads = (local_heads(count, self.devices) for count in (spec.heads, spec.key_heads))
+            return scan_trial.ScanTrial(
+                heads, key_heads, spec.key_dim, spec.value_dim, isinstance(spec, GatedDeltaSpec)
             )
 
         return [trial(spec) for spec in dict.fromkeys(self.architecture.mixers(RecurrentSpec))]
@@ -174,7 +147,7 @@ def check_forced(needs: Needs, device: jax.Device, wanted: Mapping[str, str]) ->
             raise InputError(f"engine.{key}={backend} needs a {platform} device, but JAX runs on {device.platform}")
         if backend in ("gpu", "mosaic") and preferred_backend(device) == "reference":
             raise InputError(f"engine.{key}={backend} needs an NVIDIA GPU from Ampere on, not {device.device_kind}")
-        if backend == "native" and (reason := _build_failure(key)):
+        if backend == "native" and (reason := build_failure(key)):
             raise InputError(f"engine.{key}=native: {reason}")
         if backend != "auto" and key in kernels and (reason := kernels[key].unsupported(backend)):
             raise InputError(f"engine.{key}={backend}: {reason}")
@@ -187,53 +160,7 @@ def select_backends(needs: Needs, device: jax.Device, wanted: Mapping[str, str],
         name = wanted.get(key, "auto")
         if key == "quantized" and name == "auto" and wanted.get("matmul") == "xla":
             name = "reference"
-        chosen[key] = _pick(key, kernel, device, trial) if name == "auto" else gpus.resolve(name)
+        if name == "auto":
+            name = pick(kernel, device, trial=trial) or getattr(REFERENCE, key)
+        chosen[key] = gpus.resolve(name)
     return Backends(**chosen)
-
-
-def _pick(key: str, kernel: Kernel, device: jax.Device, trial: bool) -> str:
-    platform = preferred_backend(device)
-    xla = getattr(REFERENCE, key)
-    if platform not in kernel.platforms:
-        return xla
-    if platform == "native" and (reason := _build_failure(key)):
-        _warn_once(f"{reason}; using XLA's slower CPU kernels")
-        return xla
-
-    candidates = gpus.backends(key, device) if platform == "gpu" else [platform]
-    chosen = xla
-    problems = {}
-    for backend in candidates:
-        problem = kernel.unsupported(backend)
-        if not problem and trial:
-            problem = _trial_failure(kernel, backend, device)
-        if not problem:
-            chosen = backend
-            break
-        problems[backend] = problem
-    replacement = "XLA" if chosen == xla else chosen
-    for backend, problem in problems.items():
-        _warn_once(f"using {replacement} in place of the {backend} {key} kernel: {problem}")
-    return chosen
-
-
-def _build_failure(key: str) -> str | None:
-    try:
-        native.load(quantized=key == "quantized")
-    except native.BuildError as error:
-        return str(error)
-    return None
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    logger.warning(message)
-
-
-def _trial_failure(kernel: Kernel, backend: str, device: jax.Device) -> str | None:
-    try:
-        with jax.default_device(device):
-            error = kernel.relative_error(backend)
-    except Exception as failure:  # any failure of a compiler or a driver must end in the fallback
-        return first_line(failure)
-    return None if error < kernel.tolerance else f"it differs from its reference by {error:.2g}"

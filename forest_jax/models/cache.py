@@ -13,9 +13,9 @@ from forest_jax.models.architecture import Architecture, StateCacheSpec
 from forest_jax.models.sharding import local_heads
 from pallas_kernels.page_write import write_pages
 from pallas_kernels.tree_attention import TreeLayout
-from pallas_kernels.tree_attention.api import AttentionBackend
+from pallas_kernels.tree_attention.backends import AttentionBackend
 from pallas_kernels.tree_scan import Records, ScanLayout, commit_convolution, commit_scan
-from pallas_kernels.tree_scan.api import ScanBackend
+from pallas_kernels.tree_scan.backends import ScanBackend
 
 # What each layer keeps of rows that are not in the cache: keys and values, `RecurrentRows`, or None.
 Pending = tuple[Any, ...]

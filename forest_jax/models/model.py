@@ -27,7 +27,7 @@ from forest_jax.models.quantization.rounding import Recipe
 from forest_jax.models.sharding import indivisible
 from forest_jax.models.tokenization.end_of_sequence import end_of_sequence_ids
 from forest_jax.models.tokenization.tokenizer import Tokenizer
-from pallas_kernels.tree_attention.api import preferred_backend
+from pallas_kernels.choice import preferred_backend
 
 Module = TypeVar("Module")
 

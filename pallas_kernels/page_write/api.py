@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from jaxtyping import Array, Int, Shaped
 
 from pallas_kernels.checks import check_array
-from pallas_kernels.tree_attention.api import AttentionBackend
+from pallas_kernels.tree_attention.backends import AttentionBackend
 
 
 def has_write_kernel(backend: AttentionBackend | None) -> bool:

@@ -8,7 +8,7 @@ import pytest
 from forest_jax.aot.hlo import copies_of, kernel_calls
 from forest_jax.forest.packing import pack_known
 from pallas_kernels.page_write import write_pages
-from pallas_kernels.tree_attention import api, int8, tree_attention
+from pallas_kernels.tree_attention import backends, int8, tree_attention
 from tests.accelerators.offline import needs_compilers
 from tests.accelerators.test_compile import Shaped, check, compile_for
 
@@ -36,7 +36,7 @@ CASES = {
 )
 def test_they_compile_and_copy_no_cache(target, case):
     *_, head_dim, page_size, is_int8 = CASES[case]
-    if reason := api.unsupported(target.partition("-")[0], head_dim, page_size, BFLOAT16, is_int8=is_int8):
+    if reason := backends.unsupported(target.partition("-")[0], head_dim, page_size, BFLOAT16, is_int8=is_int8):
         pytest.skip(reason)
     check(target, compile_a_layer, *CASES[case])
 

@@ -11,11 +11,11 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from forest_jax.aot.hlo import copies_of, kernel_calls
 from forest_jax.aot.topologies import describe
 from forest_jax.forest.packing import pack_known
-from pallas_kernels import gpus
+from pallas_kernels import automatic, gpus
 from pallas_kernels.grouped_matmul.api import grouped_matmul
 from pallas_kernels.page_write import write_pages
 from pallas_kernels.quantized_matmul import api as quantized
-from pallas_kernels.tree_attention import tree_attention
+from pallas_kernels.tree_attention import interleave_kv, tree_attention
 from pallas_kernels.tree_scan import ScanLayout, commit_scan, tree_scan
 from tests.accelerators.offline import in_own_process, needs_compilers, skip_without_compiler
 from tests.kernels.test_quantized_matmul import FORMATS
@@ -168,6 +168,40 @@ def compile_attention(backend, chip, rows, requests, heads, kv_heads, head_dim, 
     program = compile_for(chip, attend, *arrays, abstract_layout)
     assert kernel_calls(program) == {"tree_attention": 1}
     assert not copies_of(program, arrays[2:])
+
+
+@pytest.mark.parametrize("target", ["tpu-v6e", "gpu-h100", "mosaic-h100"])
+def test_the_default_in_a_callers_shard_map(target):
+    check(target, compile_the_default)
+
+
+def compile_the_default(backend, chip):
+    """As if the device were here, and had passed its trials."""
+    devices = describe(f"{chip}:2x2" if chip.startswith("v") else f"{chip}:2").devices
+    mesh = Mesh(np.array(devices), ("x",))
+
+    def layer(queries, pages, state, table):
+        length = table[:, 0]
+        forest = pack_known(table, length, length + 1, len(queries))
+        mixed = tree_attention(queries, interleave_kv(queries, queries), pages, forest.attention_layout(table, length))
+        layout, gate = forest.scan_layout(length, length), mixed[..., 0]
+        outputs, records = tree_scan(mixed, mixed, mixed, gate, gate, state, layout)
+        return outputs, commit_scan(state, records, forest.end > 0, layout)
+
+    by_head = PartitionSpec(None, "x")
+    specs = (by_head, PartitionSpec(None, None, "x"), by_head, PartitionSpec())
+    kinds = [
+        ((64, 8, 128), "bfloat16"),
+        ((99, 64, 2048), "bfloat16"),
+        ((4, 8, 128, 128), "float32"),
+        ((4, 16), "int32"),
+    ]
+    arrays = [Shaped(*kind, sharding=NamedSharding(mesh, spec)) for kind, spec in zip(kinds, specs, strict=True)]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(automatic, "_local_device", lambda platform: devices[0])
+        patch.setattr(automatic, "_pick_once", lambda kernel, device: gpus.resolve(backend))
+        lowered = jax.jit(jax.shard_map(layer, mesh=mesh, in_specs=specs, out_specs=by_head)).lower(*arrays)
+    assert kernel_calls(lowered.compile().as_text()) == {"tree_attention": 1, "tree_scan": 1, "scan_commit": 1}
 
 
 @pytest.mark.parametrize("target", [target for target in TARGETS if target.startswith("tpu")])

@@ -182,7 +182,7 @@ def test_the_stages_take_arrays_on_explicit_axes(sets_mesh):
         pending = interleave_kv(place(keys, None, "x"), place(values, None, "x"))
         pages = place(np.tile(committed.reshape(1, 8, -1), 2), None, None, "x")
         layout = forest.attention_layout(np.zeros((2, 1), np.int32), np.array([5, 5], np.int32))
-        return pool.depth, accepted, tree_attention(place(queries, None, "x"), pending, pages, layout, backend="auto")
+        return pool.depth, accepted, tree_attention(place(queries, None, "x"), pending, pages, layout)
 
     expected = run(lambda array, *axes: array)
     with jax.set_mesh(mesh) if sets_mesh else contextlib.nullcontext():
@@ -192,11 +192,3 @@ def test_the_stages_take_arrays_on_explicit_axes(sets_mesh):
     assert accepted.tokens.tolist() == [[12, 13, 9], [11, 7, -1]]
     assert mixed.sharding.shard_shape(mixed.shape) == (8, 1, 64)
     chex.assert_trees_all_close(*jax.device_get([(depth, accepted, mixed), expected]), atol=1e-5)
-
-
-@pytest.mark.parametrize(("options", "is_native"), [({}, False), ({"backend": "auto"}, True)])
-def test_auto_is_the_devices_kernel_and_not_the_default(options, is_native):
-    layout = forest_of().attention_layout(np.zeros((1, 1), np.int32), np.array([5], np.int32))
-    arrays = (np.ones((4, 2, 64), np.float32), np.ones((4, 256), np.float32), np.ones((1, 16, 256), np.float32))
-    program = jax.make_jaxpr(lambda *arrays: tree_attention(*arrays, layout, **options))(*arrays)
-    assert ("ffi_call" in str(program)) == is_native

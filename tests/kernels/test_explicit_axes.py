@@ -9,10 +9,9 @@ import numpy as np
 import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
+from pallas_kernels import automatic
 from pallas_kernels.tree_attention import TreeLayout, interleave_kv, tree_attention
-from pallas_kernels.tree_attention import api as attention_api
 from pallas_kernels.tree_scan import ScanLayout, commit_convolution, commit_scan, tree_convolution, tree_scan
-from pallas_kernels.tree_scan import api as scan_api
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs virtual devices")
 # The mesh axes over rows or slots, and those over heads. Four devices cannot share two key heads.
@@ -96,11 +95,49 @@ def test_split_heads_keep_the_kernel_and_gather_nothing():
     assert "all-gather" not in program
 
 
+def pretend_a_tpu(monkeypatch):
+    """One that is here, and whose kernels pass their trials."""
+    monkeypatch.setattr(automatic, "_local_device", lambda platform: jax.devices()[0])
+    monkeypatch.setattr(automatic, "_pick_once", lambda kernel, device: "tpu")
+
+
+def in_a_shard_map(kernel, backend, mesh):
+    """By default it checks what varies. Each device multiplies the inputs by its share of the argument."""
+
+    def on_each_device(factor):
+        def place(array, *_):
+            return array * factor[0] if array.dtype == np.float32 else array
+
+        return [result[None] for result, _ in kernel(place, None, None, backend)]
+
+    return jax.jit(jax.shard_map(on_each_device, mesh=mesh, in_specs=PartitionSpec("y"), out_specs=PartitionSpec("y")))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "picked"), [(attend, "native"), (scan, "gpu_interpret"), (attend, "gpu_interpret"), (scan, None)]
+)
+@pytest.mark.exhaustive("attend-gpu*", "*None")
+def test_a_kernel_runs_in_a_callers_shard_map(kernel, picked, monkeypatch):
+    monkeypatch.setattr(automatic, "_pick_once", lambda kernel, device: picked)
+    results = in_a_shard_map(kernel, "auto", jax.make_mesh((2,), ("y",), (AxisType.Auto,)))(np.float32([0, 1]))
+    for (of_zeros, of_inputs), expected in zip(jax.device_get(results), on_one_device(kernel), strict=True):
+        np.testing.assert_array_equal(of_zeros, 0)
+        np.testing.assert_allclose(of_inputs, expected, atol=2e-5)
+
+
+@pytest.mark.exhaustive("attend*")
+@pytest.mark.parametrize(("kernel", "calls"), [(attend, 1), (scan, 2)])
+def test_a_named_tpu_kernel_is_lowered_in_a_callers_shard_map(kernel, calls):
+    mesh = AbstractMesh((2,), ("y",), (AxisType.Auto,), abstract_device=AbstractDevice("TPU v6 lite", 1, "tpu"))
+    with jax.sharding.use_abstract_mesh(mesh):
+        lowered = in_a_shard_map(kernel, "tpu", mesh).trace(np.float32([0, 1])).lower(lowering_platforms=("tpu",))
+    assert lowered.as_text().count("@tpu_custom_call") == calls
+
+
 @pytest.mark.exhaustive
 def test_a_tpu_gets_kernels_for_its_own_heads(monkeypatch):
     """Only lowered, which refuses a kernel that the compiler would have to split."""
-    for api in (attention_api, scan_api):
-        monkeypatch.setattr(api, "preferred_backend", lambda device: "tpu")
+    pretend_a_tpu(monkeypatch)
     mesh = AbstractMesh((2,), ("y",), (AxisType.Explicit,), abstract_device=AbstractDevice("TPU v6 lite", 1, "tpu"))
 
     def place(array, *axes):

@@ -13,9 +13,8 @@ import pytest
 from forest_jax import SamplingParams
 from forest_jax.benchmark import decoding
 from forest_jax.benchmark.random_models import needs_of
-from forest_jax.models import backends
 from forest_jax.models.backends import Backends, select_backends
-from pallas_kernels import gpus, tiles
+from pallas_kernels import choice, gpus, tiles
 from pallas_kernels.grouped_matmul.api import grouped_matmul
 from pallas_kernels.tree_attention import tree_attention
 from pallas_kernels.tree_scan import commit_scan, tree_scan
@@ -40,7 +39,7 @@ def card(capability):
 def pick(monkeypatch, tmp_path):
     """The kernels for attention, scan and experts."""
     monkeypatch.setattr(tiles, "own_file", lambda: tmp_path / "tiles.json")
-    backends._warn_once.cache_clear()
+    choice.warn_once.cache_clear()
 
     def run(capability, *, triton=True, mosaic=True, dtype="bfloat16", trial=False, **wanted):
         monkeypatch.setattr(gpus, "has_triton", lambda: triton)
@@ -75,7 +74,7 @@ def test_the_kernel_that_was_timed_faster_wins(pick):
 
 
 def test_a_kernel_that_fails_its_trial_gives_way_to_the_other_form(pick, monkeypatch, caplog):
-    monkeypatch.setattr(backends, "_trial_failure", lambda kernel, backend, device: backend == "gpu" and "it is wrong")
+    monkeypatch.setattr(choice, "_trial_failure", lambda kernel, backend, device: backend == "gpu" and "it is wrong")
     with caplog.at_level(logging.WARNING):
         assert pick("8.9", trial=True) == ("mosaic",) * 3
     assert "using mosaic in place of the gpu scan kernel: it is wrong" in caplog.text

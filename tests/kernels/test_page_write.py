@@ -12,7 +12,9 @@ from forest_jax.forest.packing import pack_known
 from forest_jax.models import backends, kernel_trials
 from forest_jax.models.architecture import AttentionSpec
 from forest_jax.models.cache import Cache, Layout
+from pallas_kernels import choice
 from pallas_kernels.page_write import tpu, write_pages
+from pallas_kernels.tree_attention.trial import AttentionTrial
 from tests.kernels.cases import ancestors, random_tree
 from tests.kernels.stand_ins import failing_on_a_race
 
@@ -111,7 +113,7 @@ def test_8_bit_rows_are_written_whole(backend):
 def test_the_sound_kernels_pass_their_trial():
     architecture = SimpleNamespace(mixers=lambda _: [AttentionSpec(2, 1, 64)] * 2)
     (trial,) = backends.Needs(architecture, jnp.dtype("bfloat16"), 16, 1)._attention_trials()
-    assert trial.relative_error("tpu_interpret") < kernel_trials.tolerance("attention")
+    assert trial.relative_error("tpu_interpret") < choice.tolerance("attention")
 
 
 @on_cpu
@@ -122,9 +124,9 @@ def test_the_sound_kernels_pass_their_trial():
 )
 def test_a_faulty_write_gives_way_to_xla(fault, monkeypatch, caplog):
     monkeypatch.setattr(tpu, "write", fault)
-    monkeypatch.setattr(kernel_trials, "attention_error", lambda *_: 0.0)
-    monkeypatch.setattr(backends, "preferred_backend", lambda _: "tpu")
-    backends._warn_once.cache_clear()
+    monkeypatch.setattr(AttentionTrial, "relative_error", lambda *_: 0.0)
+    monkeypatch.setattr(choice, "preferred_backend", lambda _: "tpu")
+    choice.warn_once.cache_clear()
     architecture = SimpleNamespace(
         hidden_size=8, mixers=lambda kind: [AttentionSpec(2, 1, 64)] * (kind is AttentionSpec)
     )

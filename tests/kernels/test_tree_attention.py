@@ -11,7 +11,7 @@ import pytest
 
 from pallas_kernels import gpus
 from pallas_kernels.native.build import supported_instruction_sets
-from pallas_kernels.tree_attention import TreeLayout, api, int8, interleave_kv, reference, tree_attention
+from pallas_kernels.tree_attention import TreeLayout, backends, int8, interleave_kv, reference, tree_attention
 from tests.kernels.cases import as_int8, naive_attention, random_case
 from tests.kernels.stand_ins import choose, failing_on_a_race, mosaic_backends
 
@@ -94,7 +94,7 @@ def test_other_heads_and_the_8_bit_cache(attend, backend, small, widest, head_di
     """Each key and value has a size of its own, so one that got another's scale would show."""
     shape = small | {"head_dim": head_dim, "page_size": page_size}
     (queries, pending, pages, layout), seen = random_case(8, sizes=[5, 2], contexts=[70, 3], **shape)
-    if reason := api.unsupported(backend, head_dim, page_size, queries.dtype):
+    if reason := backends.unsupported(backend, head_dim, page_size, queries.dtype):
         assert (backend.partition("_")[0], head_dim) in [("tpu", 96), ("hopper", 512)]
         with pytest.raises(ValueError, match=re.escape(reason)):
             attend(queries, pending, pages, layout)
@@ -220,7 +220,7 @@ def test_xla_attention_at_the_edges_of_its_buckets(temporary_bytes, window, monk
     monkeypatch.setattr(reference, "_TEMPORARY_BYTES", temporary_bytes)
     shape = SMALL | {"kv_heads": 1, "head_dim": 16}
     (queries, pending, pages, layout), seen = random_case(5, sizes=[16, 2], contexts=[1100, 9], **shape)
-    attend = jax.jit(functools.partial(tree_attention, window=window))
+    attend = jax.jit(functools.partial(tree_attention, window=window, backend="reference"))
     for context in (0, 256, 257, 512, 513, 768, 769, 1100):
         shorter = dataclasses.replace(layout, context_length=np.array([context, 9], np.int32))
         kept = [pairs[:context] + pairs[1100:] for pairs in seen[:16]] + seen[16:]
@@ -234,7 +234,8 @@ def test_xla_attention_has_no_loop_in_a_round(rows, requests, context):
     lengths = ((requests, context // 64), requests, requests + 1, rows, rows, requests + 1, rows, rows, rows)
     layout = TreeLayout(*(np.zeros(length, np.int32) for length in lengths))
     arrays = [jax.ShapeDtypeStruct(shape, "float16") for shape in ((rows, 32, 128), (rows, 2048), (999, 64, 2048))]
-    assert "stablehlo.while" not in jax.jit(tree_attention).lower(*arrays, layout).as_text()
+    attend = jax.jit(functools.partial(tree_attention, backend="reference"))
+    assert "stablehlo.while" not in attend.lower(*arrays, layout).as_text()
 
 
 @pytest.mark.usefixtures("_unchecked_shapes")
@@ -257,8 +258,8 @@ def test_wrong_arguments_are_named():
         tree_attention(queries, pending, pages, layout, sinks=np.zeros(2, np.float32))
     with pytest.raises(ValueError, match="page size"):
         tree_attention(queries, pending, pages[:, :12], layout, backend="gpu")
-    assert "32 tokens or more" in api.unsupported("tpu", 128, 16, jnp.dtype("bfloat16"), is_int8=True)
-    assert "larger pages" in api.unsupported("mosaic", 96, 16, jnp.dtype("bfloat16"), is_int8=True)
+    assert "32 tokens or more" in backends.unsupported("tpu", 128, 16, jnp.dtype("bfloat16"), is_int8=True)
+    assert "larger pages" in backends.unsupported("mosaic", 96, 16, jnp.dtype("bfloat16"), is_int8=True)
     with pytest.raises(ValueError, match="unknown attention back end"):
         tree_attention(queries, pending, pages, layout, backend="fast")
 

@@ -5,19 +5,19 @@ import jax.numpy as jnp
 import pytest
 
 from forest_jax import InputError, load_model
-from forest_jax.models import backends, kernel_trials
-from forest_jax.models.architecture import GatedDeltaSpec
+from forest_jax.models import kernel_trials
 from forest_jax.models.backends import Backends
-from pallas_kernels import native
+from pallas_kernels import choice, native
 from pallas_kernels.native import build
 from pallas_kernels.tree_scan import reference, tpu
+from pallas_kernels.tree_scan.trial import ScanTrial
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="these are the choices on a CPU")
 
 
 @pytest.fixture(autouse=True)
 def _warn_again():
-    backends._warn_once.cache_clear()
+    choice.warn_once.cache_clear()
 
 
 @pytest.fixture
@@ -59,7 +59,7 @@ def test_a_faulty_kernel_is_caught_at_start_up(tiny, monkeypatch, caplog, fault)
 @pytest.mark.parametrize("backend", ["tpu_interpret", "gpu_interpret"])
 @pytest.mark.exhaustive
 def test_sound_kernels_pass_their_trials(backend):
-    assert kernel_trials.scan_error(backend, GatedDeltaSpec(2, 1, 16, 16, kernel_size=4, interleaved=False)) < 1e-5
+    assert ScanTrial(2, 1, 16, 16, has_beta=True).relative_error(backend) < 1e-5
     assert kernel_trials.experts_error(backend, 200, 72, jnp.dtype("bfloat16")) < 0.01
 
 
@@ -68,6 +68,4 @@ def test_the_trial_catches_a_scan_that_treats_trees_as_chains(monkeypatch):
         return reference.scan(operands, state, dataclasses.replace(layout, end=layout.offsets[layout.request + 1]))
 
     monkeypatch.setattr(tpu, "scan", scan)
-    assert (
-        kernel_trials.scan_error("tpu_interpret", GatedDeltaSpec(2, 1, 16, 16, kernel_size=4, interleaved=False)) > 0.02
-    )
+    assert ScanTrial(2, 1, 16, 16, has_beta=True).relative_error("tpu_interpret") > 0.02

@@ -13,7 +13,7 @@ from forest_jax.models.layers.rows import Rows
 from forest_jax.models.sharding import local_heads
 from pallas_kernels import native
 from pallas_kernels.tree_attention import int8, interleave_kv, tree_attention
-from pallas_kernels.tree_attention.api import AttentionBackend
+from pallas_kernels.tree_attention.backends import AttentionBackend
 from pallas_kernels.tree_attention.layout import Scoring
 
 Queries = Float[Array, "rows heads head_dim"]

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from forest_jax.models.kernel_trials import relative_error
 from forest_jax.models.quantization.quantized import Quantization, QuantizedMethod
+from pallas_kernels.choice import relative_error
 from pallas_kernels.native import quantized as native
 from pallas_kernels.quantized_matmul import api as portable
 from pallas_kernels.quantized_matmul.format import Format, Matrix, dequantize

@@ -136,11 +136,15 @@ ffi::Error QuantizedMatmulHandler(F32 x, Any codes, Any scales, Any zero_points,
 
 bool StaysInPages(const AttentionArgs& args, int64_t pages) {
   for (int64_t request = 0; request < args.requests; ++request) {
-    if (args.query_offsets[request] == args.query_offsets[request + 1]) continue;
+    const int32_t begin = args.query_offsets[request], end = args.query_offsets[request + 1];
+    if (begin == end) continue;
     const int64_t used = CeilDiv(args.context_length[request], args.page_size);
     const int32_t* table = args.page_table + request * args.max_pages;
     if (args.context_length[request] < 0 || used > args.max_pages) return false;
-    if (std::any_of(table, table + used, [&](int32_t page) { return page < 0 || page >= pages; })) return false;
+    // The pages behind a window may have been freed.
+    const int64_t earliest = *std::min_element(args.query_position + begin, args.query_position + end);
+    const int64_t first = args.window ? std::clamp<int64_t>((earliest - args.window + 1) / args.page_size, 0, used) : 0;
+    if (std::any_of(table + first, table + used, [&](int32_t page) { return page < 0 || page >= pages; })) return false;
   }
   return true;
 }
