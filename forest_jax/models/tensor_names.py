@@ -3,11 +3,11 @@
 import re
 from dataclasses import dataclass
 
-# What some programs save beside the weights: buffers that follow from the config, and a trainer's own state.
-_LEFTOVERS = (
-    r"(.*\.)?(rotary_emb\w*\.|v_head\.|(inv_freq|cos_cached|sin_cached|position_ids|causal_mask|masked_bias"
-    r"|embed_scale|normalizer|_extra_state)$)"
-)
+# What some programs save beside the weights: buffers that follow from the config, a trainer's state, and other heads.
+_ROTARY_TABLES = r"rotary_emb\w*\.|rope\.|(\w*inv_freq|freqs_(cis|cos|sin)|_?(cos|sin)_cached)$"
+_OTHER_BUFFERS = r"(position_ids|causal_mask|masked_bias|self_attn\.bias|embed_scale|normalizer|_extra_state)$"
+_OTHER_HEADS = r"(v_head|value_head|score|medusa_head)\."
+_LEFTOVERS = rf"(.*\.)?({_ROTARY_TABLES}|{_OTHER_BUFFERS}|{_OTHER_HEADS})"
 
 
 @dataclass(frozen=True)

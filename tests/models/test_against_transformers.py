@@ -61,13 +61,17 @@ def rewrite(folder, edit):
 
 @pytest.mark.parametrize("family", ["llama", "gemma4"])
 def test_saved_buffers_and_unused_weights_are_left_out(family, tmp_path):
-    expected = their_logits(save(family, tmp_path))
+    expected = their_logits(oracle := save(family, tmp_path))
     prefix = "model.language_model" if family == "gemma4" else "model"
     names = [f"layers.1.self_attn.rotary_emb.{name}" for name in ("cos_cached", "sin_cached", "inv_freq")]
     names += ["rotary_emb.original_inv_freq", "position_ids", "layers.0.mlp.down_proj._extra_state"]
+    names += ["freqs_cis", "rope.freqs", "layers.0.self_attn.bias", "layers.0.self_attn.masked_bias"]
     if family == "gemma4":
         names += ["layers.3.self_attn.k_proj.weight", "layers.2.self_attn.k_norm.weight"]
-    rewrite(tmp_path, lambda tensors: tensors.update({f"{prefix}.{name}": np.zeros(2, np.uint8) for name in names}))
+    names = [f"{prefix}.{name}" for name in names]
+    names += ["v_head.summary.weight", "value_head.weight", "score.weight", "medusa_head.0.0.linear.weight"]
+    rewrite(tmp_path, lambda tensors: tensors.update({name: np.zeros(2, np.uint8) for name in names}))
+    np.testing.assert_allclose(their_logits(type(oracle).from_pretrained(tmp_path)), expected, atol=1e-4)
     np.testing.assert_allclose(our_logits(load_model(tmp_path)), expected, atol=1e-4)
 
 
