@@ -112,12 +112,11 @@ class Tokenizer:
     def difference_from(self, other: "Tokenizer") -> str | None:
         """A token that the two number differently.
 
-        Extra tokens after the other's last one do no harm, nor does a special token that a fine-tune has renamed.
+        Extra tokens after the other's last one do no harm, nor does one that a fine-tune has added in a spare place.
         """
         ours = {index: token for token, index in self.vocabulary.items()}
         theirs = {index: token for token, index in other.vocabulary.items()}
-        special = {*self.special_ids.values(), *other.special_ids.values()}
-        renamable = special & self._added.keys() & other._added.keys()
+        renamable = self._added.keys() | other._added.keys()
         for index in range(min(self.size, other.size)):
             if ours.get(index) != theirs.get(index) and index not in renamable:
                 return f"id {index} is {ours.get(index)!r} in one and {theirs.get(index)!r} in the other"
