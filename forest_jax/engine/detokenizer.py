@@ -54,6 +54,12 @@ class Detokenizer:
         if width is not None and not self.stopped and len(self.text) - width >= before:
             self._marks.append(Mark(len(self.text) - width, len(self.text), token, self._count - 1))
 
+    def add_stop_token(self, token: int) -> None:
+        """Take the token that ends the output. It is no part of the text, but may complete a stop string."""
+        if token in self._spellings:
+            self._count += 1
+            self._add(token)
+
     def _add(self, token: int) -> None:
         if token in self._spellings:
             self.flush()  # an unfinished character belongs before it

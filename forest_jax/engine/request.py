@@ -252,6 +252,7 @@ class Request:
             if logprobs:
                 self.logprobs.append(logprobs[place])
             if token in self.stop_ids:
+                self.detokenizer.add_stop_token(token)
                 self.finish("stop")
                 return
             self._to_detokenize.append(token)
