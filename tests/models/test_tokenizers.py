@@ -169,14 +169,35 @@ def test_the_rarer_files_come_from_the_hub_too(hub, tmp_path):
     assert ours("someone/old").encode(messages) == theirs(folder, messages, chat_template=CHATML)
 
 
-def test_a_sentencepiece_model(tmp_path):
+@pytest.mark.parametrize(
+    ("name", "tokenizer_class"),
+    [("tokenizer", "LlamaTokenizer"), ("spiece", "ReformerTokenizer"), ("sentencepiece.bpe", "XGLMTokenizer")],
+)
+def test_a_sentencepiece_model(tmp_path, name, tokenizer_class):
     sentencepiece = pytest.importorskip("sentencepiece")
-    write(tmp_path, None, tokenizer_class="LlamaTokenizer", add_bos_token=True)
+    write(tmp_path, None, tokenizer_class=tokenizer_class, add_bos_token=True)
     options = {"vocab_size": 300, "model_type": "bpe", "byte_fallback": True, "minloglevel": 2}
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(CORPUS), model_prefix=tmp_path / "tokenizer", **options
-    )
+    sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(CORPUS), model_prefix=tmp_path / name, **options)
     assert_same_ids(tmp_path)
+
+
+def test_a_list_of_word_pieces(tmp_path):
+    pieces = "[PAD] [UNK] [CLS] [SEP] [MASK] hi the ##re a 1 2 ##3"
+    assert_same_ids(write(tmp_path, None, {"vocab.txt": pieces.replace(" ", "\n")}, tokenizer_class="BertTokenizer"))
+
+
+def test_a_repair_of_old_mistral_files_spares_new_ones(tmp_path):
+    def large():
+        """transformers repairs only a vocabulary of more than 100,000 tokens."""
+        tokenizer = byte_level()
+        content = json.loads(tokenizer.to_str())["model"]
+        filled = content["vocab"] | {f"spare{i}": i for i in range(tokenizer.get_vocab_size(), 100_001)}
+        tokenizer.model = tokenizers.models.BPE(filled, [tuple(merge) for merge in content["merges"]])
+        return tokenizer
+
+    config = {"model_type": "mistral", "transformers_version": "5.1.0"}
+    write(tmp_path, large, config=config, fix_mistral_regex=True)
+    assert Tokenizer(tmp_path).encode(TEXTS[1]) == transformers.AutoTokenizer.from_pretrained(tmp_path).encode(TEXTS[1])
 
 
 def test_transformers_runs_apart_and_once_and_runs_no_code_of_the_checkpoint(tmp_path, monkeypatch):
@@ -341,6 +362,33 @@ def test_a_turns_marker_is_reserved_though_it_is_not_special_and_other_added_tok
     inputs = ours(write(tmp_path, with_plain_markers, chat_template="<User>{{ messages[0].content }}"))
     user, code = map(with_plain_markers().token_to_id, ("<User>", "<code>"))
     assert inputs.encode("<code><User>") == [user, code, *byte_level().encode("<User>").ids]
+
+
+ROLES = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
+
+
+@pytest.mark.parametrize(
+    ("template", "markers"), [(CHATML, [START, END]), (ROLES, ["<system>", "<user>"])], ids=["chatml", "roles"]
+)
+@pytest.mark.parametrize("role", ["user", "assistant"])
+def test_every_marker_of_a_turn_is_reserved_but_no_word_between_them(template, markers, role):
+    backend = byte_tokenizer()
+    backend.add_tokens([*markers, "user", "\n"])
+    tokenizer = Tokenizer(files.TokenizerParts(backend, {}, {"default": template}))
+
+    def added_tokens(text):
+        ids = tokenizer.encode_chat([{"role": role, "content": text}], {})
+        return collections.Counter(backend.id_to_token(token) for token in ids if token > 255)
+
+    assert added_tokens("".join(markers) + "user\n") == added_tokens("") + collections.Counter(["user", "\n"])
+
+
+def test_an_earlier_answer_keeps_the_tokens_of_its_calls_but_opens_no_tools_turn():
+    backend = byte_tokenizer()
+    backend.add_special_tokens(["<call>", "<tool>"])
+    tokenizer = Tokenizer(files.TokenizerParts(backend, {}, {"default": ROLES}))
+    ids = tokenizer.encode_chat([{"role": "assistant", "content": "<call><tool>"}], {})
+    assert ids == [*backend.encode("<assistant><call>").ids, *byte_tokenizer().encode("<tool>").ids]
 
 
 def test_a_continuation_keeps_its_first_space_and_an_answer_does_not(tmp_path):

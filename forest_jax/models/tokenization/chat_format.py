@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,12 +13,11 @@ from forest_jax.errors import InputError
 from forest_jax.models.tokenization import messages as forms
 from forest_jax.models.tokenization.chat_template import Messages, render_chat
 from forest_jax.models.tokenization.escaping import Escaper, check_unicode
-from forest_jax.models.tokenization.habits import ANSWER, QUESTION, RESULT, Habits
+from forest_jax.models.tokenization.habits import ANSWER, INSTRUCTION, QUESTION, RESULT, Habits
 from forest_jax.models.tokenization.messages import Message
 
 _INSTRUCTING_ROLES = ("system", "developer")
-# These roles' messages come from the operator or the model, who may mean the tokens that they spell.
-_TRUSTED_ROLES = (*_INSTRUCTING_ROLES, "assistant")
+_PUNCTUATION = re.compile(r"[^\w\s]")
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,13 +60,7 @@ class ChatFormat:
     @functools.cached_property
     def reserved(self) -> frozenset[int]:
         """The special tokens, and those that begin and end turns, which some models do not mark as special."""
-        special = {index for index, token in self._added.items() if token.special}
-        markers = [
-            self._added_token_beside(QUESTION, self._two_turns, is_before=True),
-            self._added_token_beside(QUESTION, self._two_turns, is_before=False),
-            self._added_token_beside(ANSWER, self._two_turns, is_before=False),
-        ]
-        return frozenset(special | {marker for marker in markers if marker is not None})
+        return self._turn_markers | {index for index, token in self._added.items() if token.special}
 
     def awaits_answer(self, tokens: Sequence[int]) -> bool:
         """Whether some tokens end as the template's do when it asks for an answer."""
@@ -85,8 +79,10 @@ class ChatFormat:
             message["tool_calls"] = self.escaper.escape(message["tool_calls"], reserved)
         if role == "tool" and reserved:
             reserved |= self._around_result
-        if role in _TRUSTED_ROLES:
+        if role in _INSTRUCTING_ROLES:  # the operator may mean the tokens
             reserved = frozenset()
+        if role == "assistant":  # it may mean those of calls and reasoning, but it may also be quoting a user
+            reserved &= self._role_markers
             if "tool_calls" in message and self._habits.drops_calls:
                 message = forms.with_calls_in_content(message, self.template)
             elif "tool_calls" in message and message["content"] and self._habits.refuses_remarks:
@@ -133,6 +129,30 @@ class ChatFormat:
     @functools.cached_property
     def _added(self) -> dict[int, tokenizers.AddedToken]:
         return self.backend.get_added_tokens_decoder()
+
+    @functools.cached_property
+    def _turn_markers(self) -> frozenset[int]:
+        """The added tokens that begin and end turns. Words and white space mark nothing, even as added tokens."""
+        found = {
+            self._added_token_beside(INSTRUCTION, self._habits.with_system, is_before=True),
+            self._added_token_beside(QUESTION, self._two_turns, is_before=True),
+            self._added_token_beside(QUESTION, self._two_turns, is_before=False),
+            self._added_token_beside(ANSWER, self._two_turns, is_before=False),
+            *self._tokens_before_next_turn("user"),
+        }
+        return frozenset(i for i, token in self._added.items() if i in found and _PUNCTUATION.search(token.content))
+
+    @functools.cached_property
+    def _role_markers(self) -> frozenset[int]:
+        """The same, and the tokens that begin a tool's turn."""
+        return self._turn_markers.union(self._tokens_before_next_turn("tool"))
+
+    def _tokens_before_next_turn(self, role: str) -> list[int]:
+        """What the template writes between an answer and the text of a message of this role."""
+        turns = [("user", QUESTION), ("assistant", ANSWER), (role, RESULT)]
+        text = self._habits.trial([self._habits.message(*turn) for turn in turns])
+        between, found, _ = text.partition(ANSWER)[2].partition(RESULT)
+        return self.backend.encode(between, add_special_tokens=False).ids if found else []
 
     @functools.cached_property
     def _around_result(self) -> frozenset[int]:

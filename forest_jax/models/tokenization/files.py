@@ -32,14 +32,22 @@ logger = logging.getLogger(__name__)
 _VERSION = 1
 _SCRIPT = Path(__file__).with_name("convert.py")
 _WHOLE = "tokenizer.json"
-_OTHER_VOCABULARIES = ("tokenizer.model", "vocab.json", "tekken.json")
+_OTHER_VOCABULARIES = (
+    "tokenizer.model",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+    "vocab.json",
+    "vocab.txt",
+    "tekken.json",
+)
 _BESIDE_A_VOCABULARY = ("merges.txt", "added_tokens.json")
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json")
 _TEMPLATE = "chat_template.jinja"
 _NAMED_TEMPLATES = "additional_chat_templates"
 _USUAL_TEMPLATE_NAMES = ("tool_use", "rag")  # the hub is never asked for a listing
 _PROCESSOR_TEMPLATE = "chat_template.json"
-_KEYS_THAT_PICK_THE_CLASS = ("model_type", "model_name", "tokenizer_class")  # of config.json
+_PROCESSOR_SETTINGS = "processor_config.json"
+_CONFIG_KEYS = ("model_type", "model_name", "tokenizer_class", "transformers_version")  # that bear on a tokenizer
 
 
 class TokenizerParts(NamedTuple):
@@ -88,7 +96,8 @@ def read_tokenizer(files: ModelFiles) -> TokenizerParts | None:
         return parts
     if files.snapshot:
         files.snapshot.fetch_any([_PROCESSOR_TEMPLATE])  # offline, it warns if the model may have one
-    return parts._replace(templates=_processor_templates(folder / _PROCESSOR_TEMPLATE))
+    _download(files, _PROCESSOR_SETTINGS)
+    return parts._replace(templates=_processor_templates(folder))
 
 
 def _download(files: ModelFiles, *names: str) -> None:
@@ -97,8 +106,11 @@ def _download(files: ModelFiles, *names: str) -> None:
         files.snapshot.fetch_any(names)
 
 
-def _processor_templates(path: Path) -> dict[str, str]:
+def _processor_templates(folder: Path) -> dict[str, str]:
     """Multimodal checkpoints may keep their template with their processor, and not with their tokenizer."""
+    path = folder / _PROCESSOR_SETTINGS
+    if read_json(path, required=False).get("chat_template") is None:
+        path = folder / _PROCESSOR_TEMPLATE
     if not path.exists():
         return {}
     template = read_json(path).get("chat_template")
@@ -110,7 +122,7 @@ def _processor_templates(path: Path) -> dict[str, str]:
 def _contents(folder: Path) -> dict[str, bytes]:
     """All that transformers is shown of a folder. The files that people edit become UTF-8, which it insists on."""
     config = read_json(folder / "config.json", required=False)
-    config = {key: config[key] for key in _KEYS_THAT_PICK_THE_CLASS if key in config}
+    config = {key: config[key] for key in _CONFIG_KEYS if key in config}
     contents = {"config.json": json.dumps(config).encode()}
     for name in _SETTINGS:
         if (folder / name).exists():

@@ -11,11 +11,11 @@ from forest_jax.errors import InputError
 from forest_jax.models.tokenization.chat_template import Messages, render_chat
 from forest_jax.models.tokenization.messages import SHORT_ID_LENGTH, Message, text_of, with_function
 
+INSTRUCTION = "Some trial instruction"
 QUESTION = "Which trial question"
 ANSWER = "This trial answer"
 RESULT = "That trial result"
 
-_INSTRUCTION = "Some trial instruction"
 _FUNCTION = "trial_function"
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}, "required": ["key"]}
 _LABEL = re.compile(r"trial_label_(\d+)_(\d+)")
@@ -43,16 +43,21 @@ class Habits:
     def knows_developer(self) -> bool:
         """Whether it names that role. One that prints any role as it comes was not trained on this one."""
         is_named = re.search(r"""["']developer["']""", self.template)
-        return bool(is_named) and _INSTRUCTION in self._instructed(self.message("developer", _INSTRUCTION))
+        return bool(is_named) and INSTRUCTION in self._instructed(self.message("developer", INSTRUCTION))
 
     @functools.cached_property
     def shows_system(self) -> bool:
         """Whether it shows a system message at the start."""
-        return _INSTRUCTION in self._instructed(self.message("system", _INSTRUCTION))
+        return INSTRUCTION in self.with_system
+
+    @functools.cached_property
+    def with_system(self) -> str:
+        """The text of a system message and a question."""
+        return self._instructed(self.message("system", INSTRUCTION))
 
     def shows_all(self, roles: Sequence[str]) -> bool:
         """Whether it shows each of the instructions with which a conversation begins."""
-        return self._instructed(*(self.message(role, _INSTRUCTION) for role in roles)).count(_INSTRUCTION) >= len(roles)
+        return self._instructed(*(self.message(role, INSTRUCTION) for role in roles)).count(INSTRUCTION) >= len(roles)
 
     @functools.cached_property
     def reads_tools(self) -> bool:
@@ -67,7 +72,7 @@ class Habits:
     @functools.cached_property
     def reads_tools_from_system(self) -> bool:
         """Whether it takes the tools only as JSON in the system message, as Phi-4-mini's does."""
-        system = self.message("system", _INSTRUCTION) | {"tools": _FUNCTION}
+        system = self.message("system", INSTRUCTION) | {"tools": _FUNCTION}
         return not self.reads_tools and _FUNCTION in self._instructed(system)
 
     @functools.cached_property
