@@ -1,6 +1,9 @@
 """The upkeep of the compilation cache's folder. `test_nothing_lost.py` does the same to entries that JAX wrote."""
 
+import os
 import shutil
+import subprocess
+import sys
 import zlib
 
 import jax
@@ -78,3 +81,32 @@ def test_a_copy_of_the_folder_serves(tmp_path, monkeypatch, hits, is_writable):
     start(tmp_path / "copy")
     run()
     assert hits
+
+
+DECODE = """
+import sys
+import jax
+from forest_jax import Engine
+
+hits = []
+jax.monitoring.register_event_listener(lambda event, **_: hits.append(event.endswith("/cache_hits")))
+config = {"target": {"model": sys.argv[1]}, "sampling": {"max_tokens": 2}, "engine": {"max_concurrency": 1}}
+Engine.from_config(config).generate("Hello")
+print(sum(hits))
+"""
+
+
+@pytest.mark.exhaustive
+def test_an_engine_starts_from_a_copy_of_the_folder_without_compiling(tiny, tmp_path):
+    def programs_found_in(root):
+        environment = os.environ | {"FOREST_JAX_CACHE": str(root)}
+        return int(subprocess.check_output([sys.executable, "-c", DECODE, tiny], env=environment))
+
+    def libraries_in(root):
+        return {path.name: path.stat().st_mtime_ns for path in root.rglob("*.so")}
+
+    built, copy = tmp_path / "built", tmp_path / "copy"
+    programs_found_in(built)
+    shutil.copytree(built, copy)
+    assert programs_found_in(copy) >= len(list(built.rglob("*-cache"))) > 0
+    assert libraries_in(copy) == libraries_in(built) != {}

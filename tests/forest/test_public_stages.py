@@ -181,10 +181,10 @@ def test_the_stages_take_arrays_on_explicit_axes(sets_mesh):
         accepted = accept(forest, place(np.array([12, 0, 13, 9, 11, 7, 0, 0]), "x"))
         pending = interleave_kv(place(keys, None, "x"), place(values, None, "x"))
         pages = place(np.tile(committed.reshape(1, 8, -1), 2), None, None, "x")
-        layout = forest.attention_layout(np.zeros((2, 1), np.int32), np.array([5, 5], np.int32))
+        layout = forest.attention_layout(jnp.zeros((2, 1), int), jnp.array([5, 5]))
         return pool.depth, accepted, tree_attention(place(queries, None, "x"), pending, pages, layout)
 
-    expected = run(lambda array, *axes: array)
+    expected = run(lambda array, *axes: jnp.asarray(array))
     with jax.set_mesh(mesh) if sets_mesh else contextlib.nullcontext():
         depth, accepted, mixed = run(
             lambda array, *axes: jax.device_put(array, NamedSharding(mesh, PartitionSpec(*axes)))
