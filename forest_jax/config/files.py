@@ -92,6 +92,8 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
     changes = [_Override.parse(override) for override in overrides]
     if isinstance(source, Mapping):
         return _resolve(copy.deepcopy(dict(source)), changes)
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"config must be a file, a preset's name or a mapping, not a {type(source).__name__}")
     path = _find(Path(source))
     text = read_text(path)
     settings = _read(path, text)
@@ -186,8 +188,10 @@ def _find(path: Path) -> Path:
     presets = {preset.stem: preset for preset in preset_folder().rglob("*.yaml")}
     if str(path) in presets:
         return presets[str(path)]
-    hint = nearest(path.stem, presets)
-    raise InputError(f"config {str(path)!r} is neither a file nor a preset; for a preset, {hint}")
+    hint = f"for a preset, {nearest(path.stem, presets)}"
+    if path.is_dir() or (len(path.parts) == 2 and path.suffix not in (".yaml", ".yml", ".json")):
+        hint = f"a model goes to --model or Engine.from_model, and {hint}"
+    raise InputError(f"config {str(path)!r} is neither a file nor a preset; {hint}")
 
 
 def _read_method(method: object) -> _Settings:

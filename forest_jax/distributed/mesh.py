@@ -39,6 +39,8 @@ def arrange(settings: MeshConfig, devices: Sequence[jax.Device], holder: str) ->
 
 
 def _adopt(given: Mesh, settings: MeshConfig) -> Mesh:
+    if not isinstance(given, Mesh):
+        raise InputError(f"mesh must be a Mesh, as jax.make_mesh gives, not a {type(given).__name__}")
     names = given.axis_names
     sizes = {axis: given.shape.get(axis, 1) for axis in (DATA, TENSOR)}
     if other := [name for name in names if name not in sizes and given.shape[name] > 1]:

@@ -1,6 +1,7 @@
 """The library's entry point. It checks its callers' arguments, and leaves the work to an `LLMEngine`."""
 
 import contextlib
+import numbers
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -23,6 +24,8 @@ from forest_jax.engine.trace import Trace
 from forest_jax.errors import InputError
 from forest_jax.models.model import Model, Progress, no_progress
 from forest_jax.models.tokenization.tokenizer import Tokenizer
+
+_OF_EVERY_DRAFTER = ("init_state", "observe", "max_lag")  # those that `Drafter` has defaults for
 
 
 class Engine:
@@ -56,6 +59,8 @@ class Engine:
             config = load_config(config or {})
         if config.target is not None:
             raise InputError("target: the config names one, and a model was passed; use Engine.from_config")
+        if not isinstance(drafter, Model | Weights | None):
+            _check_drafter(drafter)
         self._engine = build_engine(model, config, drafter=drafter, mesh=mesh, progress=progress)
 
     @classmethod
@@ -78,7 +83,7 @@ class Engine:
         Raises:
             InputError: the config or a checkpoint is wrong.
         """
-        return cls._load(load_config(config, overrides), mesh, progress)
+        return cls._load(load_config(config, _listed(overrides)), mesh, progress)
 
     @classmethod
     def from_model(
@@ -95,7 +100,7 @@ class Engine:
         """
         if not isinstance(model, str | os.PathLike):
             raise InputError(f"model must be a hub id or a folder, not a {type(model).__name__}")
-        settings = defaults.model_config(model, overrides, defaults.Demand())
+        settings = defaults.model_config(model, _listed(overrides), defaults.Demand())
         return cls._load(*defaults.fit_to_devices(settings, defaults.Demand(), mesh), progress)
 
     @classmethod
@@ -135,7 +140,10 @@ class Engine:
     def stream(
         self, prompts: str | Iterable[Prompt], params: Params = None, *, constraint: Constraint | None = None
     ) -> Iterator[Update]:
-        """Like `generate`, but yields what each round adds. Closing the iterator drops its unfinished requests."""
+        """Like `generate`, but yields what each round adds. Closing the iterator drops its unfinished requests.
+
+        On one host, a prompt is read as its turn nears, so a long list starts at once.
+        """
         if isinstance(prompts, Mapping):
             raise InputError("prompts must be a list; one conversation is written [[message, ...]]")
         prompts = [prompts] if isinstance(prompts, str) else list(prompts)
@@ -179,3 +187,28 @@ class Engine:
             InputError: the drafter does not retrieve.
         """
         self._engine.save_table(path)
+
+
+def _listed(overrides: Iterable[str]) -> list[str]:
+    """A string or a mapping would be taken apart into its letters or keys."""
+    listed = list(overrides)
+    if (listed and isinstance(overrides, str | Mapping)) or not all(isinstance(each, str) for each in listed):
+        raise InputError(f"overrides must be a list such as ['sampling.max_tokens=16'], not {overrides!r:.60}")
+    return listed
+
+
+def _check_drafter(drafter: Any) -> None:
+    """What its `draft` returns is checked when that is traced."""
+    if isinstance(drafter, type) or not hasattr(drafter, "draft"):
+        advice = "a hub id or a folder goes in the config, as drafter.model"
+        raise InputError(
+            f"drafter must be an instance of Drafter, or come from load_model, not {drafter!r:.60}; {advice}"
+        )
+    name = type(drafter).__name__
+    if jax.tree_util.all_leaves([drafter]):
+        raise InputError(f"{name} must be a pytree; use jax.tree_util.register_dataclass or register_static")
+    if missing := [member for member in _OF_EVERY_DRAFTER if not hasattr(drafter, member)]:
+        raise InputError(f"{name} lacks {', '.join(missing)}; subclass Drafter to inherit the defaults")
+    depth = getattr(drafter, "max_depth", None)
+    if not isinstance(depth, numbers.Integral) or depth < 0:
+        raise InputError(f"{name}.max_depth must be an integer from 0, not {depth!r:.60}")

@@ -5,7 +5,7 @@ import functools
 import itertools
 import os
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,8 @@ from pallas_kernels.files import replace_file
 
 Params = SamplingParams | Sequence[SamplingParams | None] | None  # for all prompts, or for each
 Inputs = Mapping[int, tuple[Prompt, SamplingParams | None]]  # by the index that their updates are to carry
+
+_LEAST_WAITING = 64  # of a long list's prompts, behind those that run
 
 
 class LLMEngine:
@@ -82,21 +84,34 @@ class LLMEngine:
     ) -> Iterator[Update]:
         """Yield what each round adds to these prompts. Closing the iterator drops its unfinished requests."""
         outbox: deque[Update] = deque()
-        requests = self._enqueue(numbered(prompts, params), outbox, constraint)
-        unfinished = len(requests)
-        try:
+        unsent = iter(numbered(prompts, params).items())
+        unfinished: dict[int, Request] = {}
+
+        def send(inputs: Inputs) -> None:
+            unfinished.update((request.index, request) for request in self._enqueue(inputs, outbox, constraint))
             self._preparation.wait_for_all()  # so that the requests meet in the same rounds in every run
+
+        try:
+            # Hosts refuse lists that differ anywhere before they do any work.
+            send(dict(unsent) if self.mesh.is_multi_process else self.due_inputs(unsent, 0))
             while unfinished:
                 while not outbox:
                     self._run_round()
                 update = outbox.popleft()
                 if update.result:
                     self._count(update.result)
-                    unfinished -= 1
+                    del unfinished[update.index]
                 yield update
+                if inputs := self.due_inputs(unsent, len(unfinished)):
+                    send(inputs)
         finally:
-            for request in requests:
+            for request in unfinished.values():
                 self._drop(request)
+
+    def due_inputs(self, unsent: Iterator[tuple[int, tuple[Prompt, SamplingParams | None]]], unfinished: int) -> Inputs:
+        """Take the prompts whose turn nears, so that the first answer does not wait until a long list is encoded."""
+        enough = _LEAST_WAITING + self.input_processor.config.engine.max_concurrency
+        return dict(itertools.islice(unsent, enough)) if unfinished < enough else {}
 
     def submit(
         self, prompt: Prompt, params: SamplingParams | None = None, *, constraint: Constraint | None = None
@@ -244,7 +259,7 @@ class LLMEngine:
 
 def numbered(prompts: Sequence[Prompt], params: Params) -> Inputs:
     """Pair each prompt with its settings, under its place in the list."""
-    for_all = params is None or isinstance(params, SamplingParams)
+    for_all = isinstance(params, SamplingParams) or not isinstance(params, Iterable)
     each: list[Any] = [params] * len(prompts) if for_all else list(params)  # type: ignore[arg-type]
     if len(each) != len(prompts) or not all(isinstance(own, SamplingParams | None) for own in each):
         raise InputError(f"params must be one SamplingParams, or one for each of the {len(prompts)} prompts")
