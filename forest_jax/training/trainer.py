@@ -1,9 +1,12 @@
 """The training loop, with checkpoints from which a run resumes to the same weights, on any mesh."""
 
 import contextlib
+import errno
+import logging
 import math
+import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,6 +50,26 @@ def check_steps(settings: TrainingConfig, output: Path) -> None:
         raise InputError(f"training.steps={settings.steps}, but {output} is already at step {done}")
 
 
+@contextlib.contextmanager
+def _noticing_a_full_disk(folder: Path) -> Iterator[None]:
+    """Orbax raises one as a `ValueError` that reads like a lack of memory, and each of its threads logs a traceback."""
+
+    def has_no_traceback(record: logging.LogRecord) -> bool:
+        return not record.exc_info
+
+    orbax_logger = logging.getLogger("absl")
+    orbax_logger.addFilter(has_no_traceback)
+    try:
+        yield
+    except ValueError as error:
+        for code in (errno.ENOSPC, errno.EDQUOT):
+            if os.strerror(code) in str(error):
+                raise OSError(code, os.strerror(code), str(folder)) from error
+        raise
+    finally:
+        orbax_logger.removeFilter(has_no_traceback)
+
+
 class Trainer:
     """Trains on a batcher's `texts`.
 
@@ -67,8 +90,9 @@ class Trainer:
         wanted_state, wanted_fixed = stepper.describe()
         fixed = stepper.place(start.fixed, wanted_fixed)
         options = ocp.CheckpointManagerOptions(max_to_keep=1, cleanup_tmp_directories=True)
-        with contextlib.ExitStack() as stack:
-            checkpoints = stack.enter_context(ocp.CheckpointManager(output.absolute() / "checkpoints", options=options))
+        folder = output.absolute() / "checkpoints"
+        with _noticing_a_full_disk(folder), contextlib.ExitStack() as stack:
+            checkpoints = stack.enter_context(ocp.CheckpointManager(folder, options=options))
             first_step = checkpoints.latest_step() or 0
             if first_step:
                 state = checkpoints.restore(first_step, args=ocp.args.StandardRestore(wanted_state))

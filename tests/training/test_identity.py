@@ -72,6 +72,20 @@ def test_a_new_sampling_option_locks_nobody_out(train, tmp_path, monkeypatch, ca
 
 
 @pytest.mark.usefixtures("released")
+def test_a_folder_from_before_an_option_had_its_default(train, tmp_path):
+    for name in RELEASED:
+        manifest = json.loads((tmp_path / "out" / name).read_text())
+        del manifest["sampling"]["min_p"]
+        (tmp_path / "out" / name).write_text(json.dumps(manifest))
+    assert [train("out", "sampling.min_p=0.1"), train("out")] == [2, CLAIMED]
+
+
+@pytest.mark.usefixtures("released")
+def test_more_steps_extend_a_run(train):
+    assert train("out", steps=999) == CLAIMED
+
+
+@pytest.mark.usefixtures("released")
 @pytest.mark.parametrize(
     ("override", "message"),
     [
@@ -81,10 +95,9 @@ def test_a_new_sampling_option_locks_nobody_out(train, tmp_path, monkeypatch, ca
         ("training.steps=99", "is already at step 100"),
     ],
 )
-def test_a_released_folder_takes_more_steps_and_no_other_change(train, override, message, capsys):
+def test_a_released_folder_takes_no_other_change(train, override, message, capsys):
     assert train("out", override) == 2
     assert message in capsys.readouterr().err
-    assert train("out", steps=999) == CLAIMED
 
 
 def test_answers_keep_their_released_digest():

@@ -1,15 +1,19 @@
 """`train` on a tiny target, whose few answers a drafter can learn by heart."""
 
+import errno
 import json
+import os
 import shutil
 from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 from safetensors.numpy import load_file
 from tensorboardX.proto.event_pb2 import Event
+from tensorboardX.record_writer import RecordWriter
 
 from forest_jax import Engine, SamplingParams, load_model
 from forest_jax.cli.main import main
@@ -132,6 +136,32 @@ def test_a_killed_run_resumes_to_the_same_weights_even_on_another_mesh(train, tm
     after = logged(tmp_path / "mesh")
     assert after == before | {7: after[7], 8: after[8]}
     assert after[8]["loss"] < after[3]["loss"]
+
+
+# The error that Orbax raised on a full tmpfs.
+NO_ROOM = "RESOURCE_EXHAUSTED: Failed writing: Failed to write 2224 bytes to file 22: No space left on device"
+
+
+@pytest.mark.parametrize(
+    ("writer", "method", "error"),
+    [
+        (ocp.CheckpointManager, "save", ValueError(NO_ROOM)),
+        (RecordWriter, "flush", OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))),
+    ],
+    ids=["checkpoint", "tensorboard"],
+)
+def test_a_full_disk_ends_a_run_that_then_goes_on(train, tmp_path, monkeypatch, capsys, writer, method, error):
+    def fail(*arguments, **options):
+        raise error
+
+    with monkeypatch.context() as patch:
+        patch.setattr(writer, method, fail)
+        assert train("out", steps=6) == 1
+    message = capsys.readouterr().err.splitlines()[-1]
+    assert message.startswith(f"error: cannot write {tmp_path}/out")
+    assert "No space left on device; make room" in message
+    assert train("out", steps=6) == 0
+    assert list(logged(tmp_path / "out")) == [1, 2, 3, 4, 5, 6]
 
 
 def test_a_head_on_a_frozen_backbone(train, tmp_path):
