@@ -34,8 +34,7 @@ _JSON_COLUMNS = (
     *("messages", "prompt_token_ids", "turns"),
     *("stop_token_ids", "logit_bias", "structured_outputs", "response_format", "guided_json", "guided_choice"),
 )
-_LENGTHS = ("n_tokens", "num_tokens")  # data sets have these, and do not mean `min_tokens`
-_MISSPELT = 0.8  # an unknown key that is this like one of ours was meant to be it
+_MISSPELT = 0.82  # an unknown key that is this like one of ours was meant to be it
 
 
 class Entry(NamedTuple):
@@ -109,8 +108,9 @@ def _entry_at(line: int, record: Any) -> tuple[Entry, list[str]]:
 def _refuse_misspelt(key: str, *, has_prompt: bool) -> None:
     """Refuse an unknown key that was meant as the prompt or a setting. Ignoring it would change the answers."""
     wanted = [*SAMPLING_KEYS, *(() if has_prompt else _FORMS)]
-    if key not in _LENGTHS and difflib.get_close_matches(key, wanted, cutoff=_MISSPELT):
-        raise InputError(f"unknown key {key!r}; {nearest(key, wanted)}")
+    begin_alike = [name for name in wanted if name[:2] == key[:2]]  # `speed` is no `seed`, nor `n_tokens` `min_tokens`
+    if difflib.get_close_matches(key, begin_alike, cutoff=_MISSPELT):
+        raise InputError(f"unknown key {key!r}; {nearest(key, begin_alike)}")
 
 
 def _fields(record: dict[str, Any]) -> dict[str, Any]:

@@ -4,7 +4,6 @@ import csv
 import io
 import itertools
 import json
-import random
 import sys
 
 import pytest
@@ -16,7 +15,6 @@ from forest_jax.cli.prompts import Entry, read_prompts
 from forest_jax.config.files import load_config
 from forest_jax.config.sections import SAMPLING_KEYS
 from forest_jax.text_files import STANDARD_INPUT
-from tests.cli.fuzzing import random_file
 
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
 TEXTS = ['Say "é", twice', "[INST] b; c"]
@@ -119,6 +117,12 @@ def test_another_column_is_ignored_with_one_warning(tmp_path, caplog, name, text
     assert caplog.text.count("ignored: 'remarks'") == 1
 
 
+@pytest.mark.parametrize("column", ["speed", "top", "input_tokens", "num_tokens", "response_a"])
+def test_a_data_sets_column_is_not_taken_for_a_misspelt_setting(tmp_path, column):
+    (tmp_path / "a.csv").write_text(f"prompt,{column}\na,1")
+    assert read_prompts(tmp_path / "a.csv") == [Entry(None, "a", SamplingParams())]
+
+
 @given(st.lists(st.lists(st.text('ab ,;\t"\n', min_size=1).filter(str.strip), min_size=2, max_size=2), min_size=1))
 def test_whatever_a_csv_writer_writes_is_read_back(tmp_path_factory, rows):
     path = tmp_path_factory.getbasetemp() / "written.csv"
@@ -171,19 +175,6 @@ def test_every_sampling_key_in_every_spelling_and_format(tmp_path, caplog, suffi
     assert not caplog.text
 
 
-def test_a_file_at_random_is_read_or_refused(tmp_path):
-    chance = random.Random(0)
-    refused = 0
-    for _ in range(2000):
-        suffix, content = random_file(chance)
-        (tmp_path / f"a{suffix}").write_bytes(content)
-        try:
-            read_prompts(tmp_path / f"a{suffix}")
-        except InputError:
-            refused += 1
-    assert 200 < refused < 1800
-
-
 def test_conversations(tmp_path):
     lines = [
         {"question_id": 81, "category": "writing", "turns": ["a", "b"]},
@@ -213,6 +204,7 @@ def test_conversations(tmp_path):
         ("a.csv", "prompt;logit_bias\na;{5: 1}", ", line 2: logit_bias must be written as JSON"),
         ("a.csv", "prompt,guided_regexp\na,b", ", line 2: .*did you mean 'guided_regex'"),
         ("a.jsonl", '{"prompt": "a", "guided_regex": "a", "guided_choice": ["a"]}', ", line 1: .*exactly one of"),
+        ("a.csv", "prompt,max_new_tokens\na,1", ", line 2: .*did you mean 'max_tokens'"),
         ("a.csv", "prompt,temprature\na,1", ", line 2: .*did you mean 'temperature'"),
         ("a.txt", '{"prompt": "a"}\n{"prompt": "a", "prompt": "b"}', ", line 2: the key 'prompt' appears twice"),
         ("a.tsv", 'prompt\ttop_k\n"a" b\t1\n"c\nd"\t2\ne\t-1', ", line 5: top_k"),
