@@ -33,6 +33,8 @@ def read_text(path: Path, most_mebibytes: int = 1) -> str:
 
 
 def _read_bytes(path: Path, most_mebibytes: int) -> bytes:
+    if path == STANDARD_INPUT and sys.stdin.closed:
+        raise InputError("standard input can be read only once, so only one argument can be -")
     most_bytes = most_mebibytes << 20
     try:
         with sys.stdin.buffer if path == STANDARD_INPUT else path.open("rb") as stream:

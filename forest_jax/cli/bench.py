@@ -1,6 +1,7 @@
 """Time plain decoding, chains, trees and forests side by side."""
 
 import argparse
+import contextlib
 import json
 import sys
 from collections.abc import Callable
@@ -126,7 +127,9 @@ def run(arguments: argparse.Namespace) -> int:
     peers: list[Peer] = [ServerPeer(name, config) for name in arguments.peer if name != "transformers"]
 
     rows: list[Row] = []
-    with ProgressDisplay() as progress:
+    with contextlib.ExitStack() as stack:
+        stack.callback(print_tables, rows, sys.stdout)  # also when the report cannot be written
+        progress = stack.enter_context(ProgressDisplay())
         models = _load_models(config, arms, progress)
         if "transformers" in arguments.peer:
             peers.append(TransformersPeer("transformers", config, models.target))
@@ -144,7 +147,6 @@ def run(arguments: argparse.Namespace) -> int:
                     rows.append(load | {"budget": _budget_of(sized.get(row["arm"]))} | row)
                 _write_report(arguments.output, config, others, arms, next(iter(engines.values())), rows)
 
-    print_tables(rows, sys.stdout)
     if picture is None:
         say(f"Wrote {arguments.output}; for a picture too, {_INSTALL_PLOT}")
     else:

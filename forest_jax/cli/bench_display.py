@@ -1,6 +1,7 @@
 """Shows a benchmark's results as tables and as a picture."""
 
 import importlib.util
+import io
 import itertools
 from collections.abc import Iterator
 from operator import itemgetter
@@ -11,6 +12,7 @@ from rich.console import Console
 from rich.table import Table
 
 from forest_jax.cli.terminal import printable
+from pallas_kernels.files import replace_file
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -142,7 +144,9 @@ def plot(rows: list[Row], title: str, path: Path) -> None:
     panels[0].set_ylabel("tokens a second, prefill included")
     figure.suptitle(title, parse_math=False)
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center")
-    figure.savefig(path, dpi=150)
+    content = io.BytesIO()
+    figure.savefig(content, format=path.suffix.removeprefix("."), dpi=150)
+    replace_file(path, content.getvalue())
 
 
 def _distinct(rows: list[Row], key: str) -> list[Any]:

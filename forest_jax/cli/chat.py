@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
+from pathlib import Path
 
 from forest_jax.cli import settings
 from forest_jax.cli.terminal import ProgressDisplay, console, printable, say, write_output
@@ -18,6 +19,7 @@ from forest_jax.engine.setup import inspect_target
 from forest_jax.engine.warm_up import Job
 from forest_jax.errors import InputError
 from forest_jax.parsers import Delta
+from forest_jax.text_files import STANDARD_INPUT
 
 _Message = dict[str, str]
 
@@ -33,6 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     """Answer each message with the conversation so far. Piped lines are messages too."""
+    if settings.config_file(arguments) in (STANDARD_INPUT, Path("/dev/stdin")):
+        raise InputError("--config: chat reads its messages from standard input, so give the config as a file")
     config = settings.read_config(arguments, _DEMAND)
     system = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
     _check(config, system)

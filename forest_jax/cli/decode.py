@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import itertools
 import json
 import select
 import sys
@@ -26,7 +25,6 @@ from forest_jax.errors import InputError
 from forest_jax.text_files import STANDARD_INPUT
 
 _EXAMPLE = "Sara has 12 apples and buys 8 more. How many apples does she have now?"
-_QUEUED = 64  # prompts that wait in the engine, at the least
 _SECONDS_FOR_A_PIPE = 2  # some programs leave one open and never write to it
 
 
@@ -141,10 +139,6 @@ def _conclude(
 
 def _entries(arguments: argparse.Namespace) -> list[Entry]:
     paths = arguments.prompts
-    if paths.count(STANDARD_INPUT) > 1:
-        raise InputError("--prompts - can be given only once")
-    if STANDARD_INPUT in paths and settings.config_file(arguments) == STANDARD_INPUT:
-        raise InputError("--config and --prompts cannot both read standard input")
     if not paths and not arguments.prompt and _is_piped():
         paths = [STANDARD_INPUT]
     entries = [Entry(None, text, None) for text in arguments.prompt]
@@ -185,11 +179,9 @@ def _decode(
 def _converse(engine: LLMEngine, due: Mapping[int, Entry]) -> Iterator[_Piece]:
     """Run every turn of every entry, and yield the text as it comes."""
     unsent = ((index, (entry.prompt, entry.params)) for index, entry in due.items())
-    queued = _QUEUED + engine.input_processor.config.engine.max_concurrency
     answers: dict[int, list[Result]] = defaultdict(list)
     while True:
-        # Prompts are encoded as their turn nears, so the first answer does not wait for a large file.
-        if engine.unfinished < queued and (inputs := dict(itertools.islice(unsent, queued))):
+        if inputs := engine.due_inputs(unsent, engine.unfinished):
             engine.add_requests(inputs)
         if not engine.unfinished:
             return

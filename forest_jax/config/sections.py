@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Hashable, Mapping
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -193,6 +194,8 @@ class ChatConfig(Section):
     def _has_one_template(self) -> Self:
         if self.template_file and self.template_name:
             raise refusal("template_name", "cannot go with chat.template_file")
+        if self.template_file and Path(self.template_file).is_fifo():
+            raise refusal("template_file", "is read more than once, so it must be a file and not a pipe")
         return self
 
 

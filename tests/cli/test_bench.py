@@ -1,6 +1,8 @@
+import errno
 import http.server
 import io
 import json
+import os
 import sys
 import threading
 from pathlib import Path
@@ -14,7 +16,7 @@ from forest_jax.cli import bench
 from forest_jax.cli.bench_display import print_tables
 from forest_jax.cli.main import main
 from forest_jax.config.files import load_config
-from tests.tiny import random_prompts
+from tests.tiny import random_prompts, write_checkpoint
 
 
 @pytest.fixture
@@ -212,6 +214,51 @@ def test_baselines_lack_what_the_automatic_budget_turns_on(arguments, tiny, monk
     drafter = [f"drafter.kind={kind}", f"drafter.model={tiny}"]
     main([*arguments, "--arms=chain,forest", *drafter, "forest.budget=auto", *flags])
     assert seen == expected
+
+
+def results_of(arguments):
+    assert main([*arguments, "--concurrency=1", "--repeats=1"]) == 0
+    return json.loads(Path("bench.json").read_text())["results"]
+
+
+@pytest.mark.parametrize(("arm", "asked"), [("forest", []), ("chain", ["drafter.graft=true"])])
+@pytest.mark.exhaustive("chain*")
+def test_a_baseline_accepts_what_it_would_without_grafts(arguments, tmp_path, arm, asked):
+    stranger = write_checkpoint(tmp_path / "stranger", noise=3)
+    drafter = ["drafter.kind=lm", f"drafter.model={stranger}", "drafter.depth=3", "forest.budget=auto"]
+    arguments = [*arguments, f"--arms={arm}", "--nodes-per-request=7", *drafter]
+    (baseline,) = results_of([*arguments, *asked])
+    (bare,) = results_of([*arguments, "drafter.graft=false", "drafter.calibrate=false"])
+    assert baseline["tokens_per_round"] == bare["tokens_per_round"]
+
+
+@pytest.mark.parametrize(("repeats", "shown"), [(1, "One repeat shows no spread"), (2, "│   spread")])
+def test_no_ratio_stands_without_its_spread(arguments, capsys, repeats, shown):
+    assert main([*arguments, "--arms=plain,forest", f"--repeats={repeats}", "sampling.max_tokens=4"]) == 0
+    assert shown in capsys.readouterr().out
+
+
+def test_the_reported_config_can_be_piped_in_again(arguments, tmp_path, monkeypatch):
+    (first,) = results_of([*arguments, "--arms=forest"])
+    config = json.loads((tmp_path / "bench.json").read_text())["config"]
+    (tmp_path / "again.json").write_text(json.dumps(config))
+    assert main(["decode", "--config=again.json", "--prompt=Hi"]) == 0
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(json.dumps(config).encode())))
+    (again,) = results_of([*arguments, "--arms=forest", "--config=-"])
+    assert again["tokens_per_round"] == first["tokens_per_round"] > 1
+
+
+@pytest.mark.parametrize("name", ["bench.json", "bench.png"])
+def test_a_full_disk_names_the_file_and_the_figures_are_still_printed(arguments, tmp_path, monkeypatch, capsys, name):
+    def fill_up(_):
+        if list(tmp_path.glob(f".{name}.*")):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "fsync", fill_up)
+    assert main([*arguments, "--arms=plain", "--repeats=1", "sampling.max_tokens=4"]) == 1
+    out, err = capsys.readouterr()
+    assert f"cannot write {tmp_path / name}: No space left" in err
+    assert "tokens/s" in out
 
 
 @pytest.mark.exhaustive

@@ -78,6 +78,22 @@ def test_wrong_flags(capsys, arguments, cause):
     assert_refused(capsys, arguments, cause)
 
 
+@pytest.mark.parametrize(
+    "arguments",
+    [["decode", "--prompts=-"], ["bench", "--prompts=-"], ["train", "--prompts=-", "--output=out"], ["chat"]],
+    ids=lambda arguments: arguments[0],
+)
+def test_a_config_on_standard_input_leaves_none_for_prompts(tiny, monkeypatch, capsys, arguments):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(f"target: {{model: {tiny}}}".encode())))
+    assert main([*arguments, "--config=-"]) == 2
+    assert "standard input" in capsys.readouterr().err
+
+
+def test_a_piped_template_is_refused(tiny, tmp_path, capsys):
+    os.mkfifo(tmp_path / "pipe")
+    assert_refused(capsys, ["--model", tiny, f"chat.template_file={tmp_path}/pipe"], "a file and not a pipe")
+
+
 def test_the_version(capsys):
     assert main(["--version"]) == 0
     assert capsys.readouterr().out.startswith("forest-jax 0.")

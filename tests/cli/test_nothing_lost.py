@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import jax
+import jinja2
 import pytest
 from scipy import special
 
@@ -18,7 +19,6 @@ from forest_jax.cli.prompts import Entry
 from forest_jax.cli.results import ResultsFile
 from forest_jax.config.files import load_config
 from forest_jax.engine.executor.executor import Executor
-from forest_jax.engine.input_processor import InputProcessor
 from forest_jax.engine.request import Result
 from forest_jax.models.loading.hub import ModelFiles
 from forest_jax.models.loading.identity import identify
@@ -107,10 +107,10 @@ def test_resuming_follows_the_weights_and_not_their_name(command, tmp_path, caps
         write_checkpoint(tmp_path / run / ("final" if run != "moved" else "other"), noise=noise)
     assert main([*command, "out.jsonl", "target.model=a/final"]) == 0
     resume = [*command, "out.jsonl", "--resume"]
-    assert main([*resume, "target.model=moved/other"]) == 0
     for other in ("target.model=b/final", "target.quantization=int8", "engine.kv_dtype=int8"):
         assert main([*resume, "target.model=a/final", other]) == 2
         assert "not a result of these prompts" in capsys.readouterr().err
+    assert main([*resume, "target.model=moved/other"]) == 0
 
 
 def finish_without_decoding(folder, *overrides, entry=Entry(0, "Hi", None)):  # noqa: B008
@@ -208,12 +208,15 @@ def test_a_full_disk_names_the_file_and_how_to_go_on(command, tmp_path, monkeypa
 
 def test_a_large_file_is_encoded_as_it_is_decoded(command, tmp_path, monkeypatch):
     (tmp_path / "in.json").write_text(json.dumps([{"prompt": f"p{index}", "max_tokens": 1} for index in range(300)]))
-    encoded, when_added = [], []
-    encode, add = InputProcessor.encode, ResultsFile.add
-    monkeypatch.setattr(InputProcessor, "encode", lambda *arguments: encoded.append(1) or encode(*arguments))
-    monkeypatch.setattr(ResultsFile, "add", lambda *arguments: when_added.append(len(encoded)) or add(*arguments))
+    had_results, render = [], jinja2.Template.render
+
+    def watched(*arguments, **variables):
+        had_results.append((tmp_path / "out.jsonl").exists())
+        return render(*arguments, **variables)
+
+    monkeypatch.setattr(jinja2.Template, "render", watched)
     assert main([*command, "out.jsonl"]) == 0
-    assert when_added[0] < 150
+    assert sum(had_results) > len(had_results) / 2
     assert [line["id"] for line in read_lines(tmp_path / "out.jsonl")] == list(range(300))
 
 
