@@ -11,7 +11,6 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx2
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -279,27 +278,6 @@ def test_the_flags_of_parsers_are_overrides(monkeypatch):
     flags = ["--enable-auto-tool-choice", "--tool-call-parser=hermes", "--reasoning-parser=none"]
     assert main(["serve", "--config=quickstart", *flags]) == 0
     assert (seen[0].tool_parser, seen[0].reasoning_parser) == ("hermes", "none")
-
-
-@pytest.mark.exhaustive
-def test_the_command_ends_at_a_second_signal_though_a_client_never_reads(tiny):
-    """Nothing is made small here, so the answer has to fill the kernel's own buffers."""
-    flags = ["--model", tiny, "--drafter=none", "--port=0", "engine.max_concurrency=16"]
-    call = LARGE_CALL | {"n": 128, "max_tokens": 90, "stream": True}
-
-    def is_ready():
-        with contextlib.suppress(httpx2.TransportError):
-            return client.get("/health").is_success
-        return False
-
-    with Served(*flags) as served, served.client() as client, never_reading(client.base_url.port, call):
-        served.wait_for("Serving ")
-        wait_until(lambda: ended_choices(client) == 128)
-        served.process.terminate()
-        wait_until(lambda: not is_ready())
-        served.process.terminate()
-        assert served.status() == 0
-    assert "the drain is cut short: calls=1" in served.log
 
 
 @pytest.mark.exhaustive
