@@ -1,5 +1,6 @@
 """Keeps llguidance from the cases in which it would let through an answer that breaks its JSON schema."""
 
+import copy
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -7,6 +8,15 @@ from typing import Any
 from forest_jax.errors import InputError
 
 NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")  # keywords that map names to schemas
+
+_YEAR = r"[0-9]{3}[1-9]|[0-9]{2}[1-9]0|[0-9][1-9]00|[1-9]000"
+_DAY = r"(0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31"
+_LEAP_YEAR = r"[0-9]{2}(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00"
+_DATE = f"(({_YEAR})-({_DAY})|({_LEAP_YEAR})-02-29)"
+_CLOCK = r"([01][0-9]|2[0-3]):[0-5][0-9]"
+_TIME = rf"{_CLOCK}:[0-5][0-9](\.[0-9]{{1,9}})?(Z|[+-]{_CLOCK})"
+# llguidance's own allow 29 February in any year, and a leap second in any minute.
+CALENDAR_FORMATS = {"date": _DATE, "time": _TIME, "date-time": f"{_DATE}T{_TIME}"}
 
 _DATA = ("const", "enum", "default", "examples")
 _LISTS_KEYS = {"properties", "patternProperties", "required"}
@@ -20,6 +30,7 @@ _UNBOUNDED = 2**63 - 1  # it writes no larger integer than this
 def enforceable(schema: Mapping[str, Any], layout: Mapping[str, Any]) -> dict[str, Any]:
     """The schema with llguidance's options, or an `InputError` that names a keyword."""
     _check(schema)
+    schema = _with_real_dates(schema)
     if not any(map(_is_open, _parts(schema))):
         return {**schema, "x-guidance": {**layout, **_ALL_ESCAPES}}
     # A listed key that is spelt with `\u` would pass for an additional one, and so escape its own schema.
@@ -28,6 +39,16 @@ def enforceable(schema: Mapping[str, Any], layout: Mapping[str, Any]) -> dict[st
             if isinstance(value, str) and _NEEDS_UNICODE_ESCAPE.search(value):
                 raise InputError(f"{keyword}: a control character needs additionalProperties: false in all objects")
     return {**schema, "x-guidance": {**layout, **_NO_UNICODE_ESCAPES}}
+
+
+def _with_real_dates(schema: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A copy in which patterns stand for the formats of dates and times."""
+    schema = copy.deepcopy(schema)
+    for part in list(_parts(schema)):
+        if isinstance(part, dict) and (pattern := CALENDAR_FORMATS.get(str(part.get("format")))):
+            del part["format"]
+            part["allOf"] = [{"allOf": part.get("allOf", [True])}, {"pattern": f"^{pattern}$"}]
+    return schema
 
 
 def _is_open(schema: Mapping[str, Any]) -> bool:

@@ -138,7 +138,7 @@ def _check_size(key: str, value: Any) -> None:
     for _ in range(MOST_LEVELS + 1):
         below: list[Any] = []
         for item in level:
-            size += 1 + (len(item) if isinstance(item, str | Mapping | list | tuple) else 0)
+            size += 1 + len(item if isinstance(item, str | Mapping | list | tuple) else str(item))
             if size > MOST_CHARACTERS:
                 raise refusal(key, f"is larger than the limit of {MOST_CHARACTERS >> 10} KiB")
             if isinstance(item, Mapping):

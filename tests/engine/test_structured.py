@@ -1,5 +1,7 @@
 """Schemas, regular expressions, choices and grammars hold at every node, and make trees better."""
 
+import calendar
+import itertools
 import json
 import re
 import threading
@@ -166,7 +168,7 @@ def test_a_dead_end_or_a_refused_form_fails_that_request_alone(engine, naive):
 
 def test_other_requests_end_while_a_grammar_compiles(engine, naive, monkeypatch):
     may_end = threading.Event()
-    monkeypatch.setattr(compiler, "_try_apart", lambda text: may_end.wait(60))
+    monkeypatch.setattr(compiler, "_try_apart", lambda text: may_end.wait(60) and text)
     slow, dropped = (engine.submit(PROMPTS[0], form(choice=[word])) for word in ("slow", "dropped"))
     free = engine.submit(PROMPTS[1])
     engine.abort(dropped)
@@ -218,6 +220,8 @@ CHAIN = {f"d{i}": {"items": {"$ref": f"#/$defs/d{i + 1}"}} for i in range(4000)}
         ({"json": {"properties": {"a": {"const": "b\x01"}}}}, "const: a control character"),
         ({"regex": "("}, "regex: .*unclosed"),
         ({"grammar": 'start: "a" missing'}, "missing"),
+        ({"grammar": 'root ::= "a" missing'}, "nor GBNF: Rule 'missing' not found"),
+        ({"grammar": "\n" * 250_000 + "x"}, "longer than the limit"),
         ({"grammar": 'start: word "."\nword[stop="z"]: /.*/'}, "stop="),
         ({"grammar": 'start: loop\nloop: loop "x"'}, "no text|no token"),
     ],
@@ -239,6 +243,7 @@ def test_what_cannot_be_enforced_is_refused_by_name(plain, outputs, named):
         ({"guided_json": "{"}, "cannot be read as JSON"),
         ({"guided_choice": ["a"] * 10_001}, "more than 10000"),
         ({"guided_json": {"enum": [0] * 300_000}}, "256 KiB"),
+        ({"guided_json": {"examples": [10**99] * 3000}}, "256 KiB"),
         ({"guided_json": "[" * 70 + "]" * 70}, "64 levels"),
         ({"structured_outputs": {"regex": "a", "disable_any_whitespace": True}}, "is for JSON"),
     ],
@@ -312,6 +317,27 @@ def test_an_escape_cannot_disguise_a_listed_key(words, others, text, is_allowed)
     schema = {"properties": {"a": {"type": "string"}}, "additionalProperties": others}
     grammar = compiler.GrammarCompiler(words, words.size).compile(form(json=schema).structured_outputs, None, None)
     assert all(map(Matcher(grammar.result(), ()).advance, words.encode(text))) == is_allowed
+
+
+def allows(words, schema):
+    grammar = compiler.GrammarCompiler(words, words.size).compile(form(json=schema).structured_outputs, None, None)
+    return lambda value: all(map(Matcher(grammar.result(), ()).advance, words.encode(json.dumps(value))))
+
+
+@pytest.mark.parametrize(("name", "time"), [("date", ""), ("date-time", "T23:59:59.5+01:00")])
+def test_a_date_is_one_that_the_calendar_has(words, name, time):
+    is_allowed = allows(words, {"items": {"type": "string", "format": name}})
+    for year, month, day in itertools.product((0, 1, 1900, 2000, 2023, 2024), range(1, 13), range(28, 33)):
+        is_real = year > 0 and day <= calendar.monthrange(year, month)[1]
+        assert is_allowed([f"{year:04}-{month:02}-{day}{time}"]) == is_real
+
+
+def test_a_time_keeps_the_keywords_beside_its_format(words):
+    schema = {"type": ["string", "null"], "format": "time", "pattern": "^1", "allOf": [{"pattern": "Z$"}]}
+    is_allowed = allows(words, schema)
+    assert all(map(is_allowed, ["12:00:59Z", None]))
+    assert not any(map(is_allowed, ["12:00:60Z", "02:00:00Z", "12:00:00+01:00"]))
+    assert schema["format"] == "time"
 
 
 def test_shaping_gives_forbidden_chance_to_siblings_and_adds_what_is_forced(words):

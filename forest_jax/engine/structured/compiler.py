@@ -81,8 +81,7 @@ class GrammarCompiler:
 
     def _compile(self, outputs: StructuredOutputs, before_answer: str | None) -> Grammar:
         try:
-            text = definition(outputs, before_answer)
-            _try_apart(text)
+            text = _try_apart(definition(outputs, before_answer))
             vocabulary = self._read_vocabulary()
             return Grammar(_checked(text, vocabulary), vocabulary, self._vocab_size)
         except InputError as error:
@@ -103,21 +102,24 @@ def problem_of(matcher: llguidance.LLMatcher) -> str:
     return said if len(said) <= _LONGEST_ERROR else f"{said[:half]} ... {said[-half:]}"
 
 
-def _try_apart(text: str) -> None:
-    """Refuse a grammar whose compiling would crash this process, or keep a thread for long."""
-    status = subprocess.run(
+def _try_apart(text: str) -> str:
+    """Return a grammar without GBNF. Refuse one whose compiling would crash this process, or keep a thread for long."""
+    trial = subprocess.run(
         [sys.executable, "-S", "-P", _TRIAL, str(MOST_SECONDS)],
         input=text.encode(),
         env=os.environ | {"PYTHONPATH": str(Path(llguidance.__file__).parent.parent)},
         capture_output=True,
         start_new_session=True,  # a server finishes its calls after Ctrl-C
-    ).returncode
+    )
+    status = trial.returncode
     if status == -signal.SIGXCPU:
         raise InputError(f"compiling it takes longer than the limit of {MOST_SECONDS} s")
     if status in (-signal.SIGSEGV, -signal.SIGBUS):
         raise InputError("its rules, or the $ref of its schemas, are nested too deeply")
     if status:
-        raise InputError(f"llguidance ended with status {status}")
+        said = trial.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise InputError(said[:_LONGEST_ERROR] or f"llguidance ended with status {status}")
+    return trial.stdout.decode()
 
 
 def _checked(text: str, vocabulary: llguidance.LLTokenizer) -> llguidance.LLMatcher:

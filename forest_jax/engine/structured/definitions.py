@@ -31,20 +31,15 @@ def definition(outputs: StructuredOutputs, before_answer: str | None) -> str:
 
 def _answer(outputs: StructuredOutputs) -> Grammars:
     if outputs.regex is not None:
-        return _grammars(llguidance.grammar_from("regex", outputs.regex))
+        return json.loads(llguidance.grammar_from("regex", outputs.regex))["grammars"]
     if outputs.choice is not None:
         texts = " | ".join(json.dumps(text, ensure_ascii=False) for text in outputs.choice)
         texts = texts.replace("\x7f", r"\u007f")  # the one character that Lark escapes and JSON does not
         return [{"lark_grammar": f"start: CHOICE\nCHOICE: {texts}"}]
     if outputs.grammar is not None:
-        return _grammars(llguidance.grammar_from("grammar", outputs.grammar))
+        return [{"lark_grammar": outputs.grammar}]  # or GBNF, which the trial rewrites
     schema = {"type": "object"} if outputs.json_schema is None else outputs.json_schema
     return [{"json_schema": _with_options(schema, outputs)}]
-
-
-def _grammars(text: str) -> Grammars:
-    """llguidance writes a grammar either in Lark's notation, or as a list in JSON."""
-    return json.loads(text)["grammars"] if text.startswith("{") else [{"lark_grammar": text}]
 
 
 def _with_options(schema: dict[str, Any], outputs: StructuredOutputs) -> dict[str, Any]:
