@@ -66,10 +66,12 @@ class Offsets:
     def _advance(self, token: int, is_last: bool) -> int | None:
         own = self._vocabulary.bytes_of(token)
         if token in self._vocabulary.special:
-            is_spelt = self._has_special and self._text.startswith(own.decode(errors="replace"), self._at)
-            own = own if is_spelt else b""
+            name = own.decode(errors="replace")
+            reach = self._at + len(self._partial) + len(name)
+            own = own if self._has_special and name in self._text[self._at : reach] else b""
         if not own:
-            return self._at
+            is_end = is_last and len(self._waiting) == 1  # and so it follows even an unfinished character
+            return len(self._text) if is_end else self._at
 
         data = self._partial + own
         word, used = codecs.utf_8_decode(data, "replace", False)
@@ -82,9 +84,8 @@ class Offsets:
                 word = word[1:]
             else:
                 at = max(at, self._text.find(word, at, reach))
-        abandoned = (
-            len((self._partial + own[:1]).decode(errors="replace")) - 1
-        )  # a character that it does not go on with
+        # An unfinished character that this token does not go on with comes before it.
+        abandoned = len((self._partial + own[:1]).decode(errors="replace")) - 1
         self._at = at + len(word)
         self._partial = data[used:]
         return at + abandoned

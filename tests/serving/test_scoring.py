@@ -99,6 +99,18 @@ def test_text_offsets_index_the_text(agent_client, say, stop, text, offsets):
     assert echoed == [0, 1, *(1 + len(END) + offset for offset in offsets)]
 
 
+def test_a_special_token_comes_after_an_unfinished_character(agent_client):
+    first_byte, end, letter = IDS[0], 257, IDS[-1]
+    options = {"model": "tiny", "prompt": [first_byte, end, letter, first_byte], "echo": True, "logprobs": 0}
+    (choice,) = agent_client.completions.create(**options, max_tokens=0).choices
+    assert choice.logprobs.text_offset == [0, 1, choice.text.index("r"), len(choice.text) - 1]
+
+    biases = {str(end): 100, str(first_byte): 50}
+    options = {"model": "tiny", "prompt": "a", "logprobs": 0, "logit_bias": biases, "extra_body": {"min_tokens": 1}}
+    assert agent_client.completions.create(**options).choices[0].logprobs.text_offset == [0, 1]
+    assert joined(agent_client.completions.create(**options, stream=True))[1]["text_offset"] == [0, 1]
+
+
 def pieces():
     """A vocabulary as SentencePiece's are: it strips a first space, and spells unknown characters in bytes."""
     names = ["<s>", "▁", "▁swims", "▁fast", "x", *(f"<0x{byte:02X}>" for byte in "🦔".encode())]
