@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
@@ -35,18 +35,20 @@ _MOST_PROMPT_LOGPROBS = 1 << 22  # of all of a call's choices, alternatives incl
 
 
 class Job(NamedTuple):
-    """A checked call: the prompt and the settings of each choice, the grammars that they wait for, and the answer."""
+    """A checked call: the prompt and the settings of each choice, what begins their grammars, and the answer."""
 
     choices: list[tuple[list[int], SamplingParams]]
-    grammars: list[Future[Any]]
+    begin_grammars: Callable[[], list[Future[Any]]] | None
     answer: Answer
     stream: bool
     has_tools: bool = False  # whether its grammar was made from its tools
 
-    async def compiled(self) -> None:
-        """Wait for the grammars, and refuse one that cannot be enforced."""
+    async def compile(self) -> None:
+        """Compile the grammars, and refuse one that cannot be enforced."""
+        if self.begin_grammars is None:
+            return
         try:
-            for grammar in self.grammars:
+            for grammar in await asyncio.to_thread(self.begin_grammars):
                 await asyncio.shield(asyncio.wrap_future(grammar))  # other calls may wait for the same one
         except InputError as error:
             problem = str(error)
@@ -155,9 +157,13 @@ class Handlers:
         alternatives = settings.prompt_logprobs
         if alternatives is not None and n * sum(map(len, prompts)) * (alternatives + 1) > _MOST_PROMPT_LOGPROBS:
             raise InputError(f"the prompts of one call may have at most {_MOST_PROMPT_LOGPROBS} log probabilities")
-        grammars = [grammar for prompt in prompts if (grammar := self._inputs.grammar(prompt, settings))]
+
+        def begin_grammars() -> list[Future[Any]]:
+            return [grammar for prompt in prompts if (grammar := self._inputs.grammar(prompt, settings))]
+
         seeded = [params.model_copy(update={"seed": seed}) for seed in _seeds(params.seed, n)]
-        return Job([(prompt, own) for prompt in prompts for own in seeded], grammars, answer, stream)
+        choices = [(prompt, own) for prompt in prompts for own in seeded]
+        return Job(choices, begin_grammars if settings.structured_outputs else None, answer, stream)
 
 
 def _seeds(given: int | None, n: int) -> list[int]:

@@ -15,14 +15,17 @@ from forest_jax.text_files import MOST_LEVELS
 
 Json = dict[str, Any]
 
-MOST_PARTS = 100_000  # strings, lists and objects
+MOST_PARTS = 100_000  # values other than integers and nulls
 MOST_VALUES = 1 << 21  # which allows for many token ids
 LONGEST_KEY = 1024
+MOST_DIGITS = 512  # reading and writing an integer take the square of its length
 MOST_SCHEMA_LEVELS = 72  # each level of a schema takes two or three of JSON
 SCHEMA_KEYS = frozenset(["tools", "response_format", "structured_outputs", "guided_json", "text"])
 
-# A bracket, or a string and the colon that makes it a key. No match is ever given up, so a scan takes linear time.
-_PART = re.compile(r'[][{}]|"((?:[^"\\]++|\\.)*+)"?\s*+(:)?', re.DOTALL)
+# All up to the next bracket, string or end, and the colon of a key. No match is given up, so a scan takes linear time.
+_PART = re.compile(r'(?P<before>[^][{}"]*+)(?:[][{}]|"(?P<text>(?:[^"\\]++|\\.)*+)"?\s*+(?P<colon>:)?|\Z)', re.DOTALL)
+_SHAPES = bytes.maketrans(b"123456789eE", b"000000000..")  # a boolean gets a point, and a fraction one or two
+_TOO_MANY_DIGITS = b"0" * (MOST_DIGITS + 1)
 _PART_TYPES = frozenset([str, list, dict])
 
 
@@ -49,36 +52,36 @@ def without_nulls(given: Json) -> Json:
 def _check_extent(text: str) -> None:
     """Refuse what would take long to parse, and name the option in which the limit is passed."""
     option = ""
-    parts = values = depth = end = 0
+    parts = values = depth = 0
 
     def refusal(problem: str) -> InputError:
         return InputError(f"{option}: {problem}" if option else problem)
 
     for found in _PART.finditer(text):
-        values += text.count(",", end, found.start())
-        end = found.end()
+        between = found["before"].encode("ascii", "replace").translate(_SHAPES)
+        values += between.count(b",")
         if values > MOST_VALUES:
-            break
-        mark = text[found.start()]
-        depth += (mark in "[{") - (mark in "]}")
-        parts += mark not in "]}"
-        if found[2]:
-            if found.end(1) - found.start(1) > LONGEST_KEY:
+            raise refusal(f"the body has more than {MOST_VALUES} values")
+        if _TOO_MANY_DIGITS in between:
+            raise refusal(f"a number has more than {MOST_DIGITS} digits")
+        mark = text[found.end("before") : found.end("before") + 1]
+        depth += (mark in ("[", "{")) - (mark in ("]", "}"))
+        parts += (mark in ("[", "{", '"')) + between.count(b".")
+        if parts > MOST_PARTS:
+            raise refusal(f"the body has more than {MOST_PARTS} strings, lists, objects, fractions and booleans")
+        if found["colon"]:
+            if len(found["text"]) > LONGEST_KEY:
                 raise refusal(f"a key is longer than {LONGEST_KEY} characters")
             if depth == 1:
-                option = found[1][:100]
+                option = found["text"][:100]
         most_levels = MOST_SCHEMA_LEVELS if option in SCHEMA_KEYS else MOST_LEVELS
         if depth > most_levels + 1:
             raise refusal(f"the body is nested more than {most_levels} levels deep")
-        if parts > MOST_PARTS:
-            raise refusal(f"the body has more than {MOST_PARTS} strings, lists and objects")
         if depth <= 0:  # the parser stops here too
             return
-    if values + text.count(",", end) > MOST_VALUES:
-        raise refusal(f"the body has more than {MOST_VALUES} values")
 
 
-def walk(value: Any) -> Iterator[str | list[Any] | Json]:
+def _walk(value: Any) -> Iterator[str | list[Any] | Json]:
     """Yield the strings, lists and objects of a JSON value, keys too."""
     waiting = [[value]]
     while waiting:
@@ -90,7 +93,7 @@ def walk(value: Any) -> Iterator[str | list[Any] | Json]:
 
 def is_larger(value: Any, limit: int) -> bool:
     """Whether a value has more characters and items than the limit. A huge one takes no longer than a large one."""
-    return any(size > limit for size in itertools.accumulate(map(len, walk(value))))
+    return any(size > limit for size in itertools.accumulate(map(len, _walk(value))))
 
 
 def write(value: Any) -> bytes:

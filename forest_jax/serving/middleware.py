@@ -25,6 +25,7 @@ _MOST_LOGGED = 200  # characters of a method, a path or an address
 _CLIENT_LEFT = 499
 _HEADERS_BY_STATUS = {
     401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
     429: {"Retry-After": "1"},
     503: {"Retry-After": "1", "Connection": "close"},  # so that the retry may reach another server
 }

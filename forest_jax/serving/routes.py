@@ -12,14 +12,12 @@ from typing import Annotated
 
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import StreamingResponse
-from starlette.requests import ClientDisconnect
 
 from forest_jax.serving.calls import Refusal
 from forest_jax.serving.handlers import Job
 from forest_jax.serving.json_text import Json
 from forest_jax.serving.service import Service
 
-_MOST_BYTES = 8 << 20
 _JSON = "application/json"
 
 
@@ -77,12 +75,12 @@ async def stored_response() -> Response:
 
 @guarded.post("/tokenize")
 async def tokenize(request: Request, service: Served) -> Response:
-    return Response(await service.read(service.handlers.tokenize, await _read_content(request)), media_type=_JSON)
+    return Response(await service.read(service.handlers.tokenize, request), media_type=_JSON)
 
 
 @guarded.post("/detokenize")
 async def detokenize(request: Request, service: Served) -> Response:
-    return Response(await service.read(service.handlers.detokenize, await _read_content(request)), media_type=_JSON)
+    return Response(await service.read(service.handlers.detokenize, request), media_type=_JSON)
 
 
 @guarded.get("/tokenizer_info")
@@ -97,23 +95,11 @@ def json_response(content: Json, status: int = 200, headers: Mapping[str, str] |
 
 
 async def _generate(request: Request, service: Service, handler: Callable[[bytes], Job]) -> Response:
-    job = await service.read(handler, await _read_content(request))
+    job = await service.read(handler, request)
     call = await service.start_call(job, functools.partial(_wait_for_disconnect, request))
     if not job.stream:
         return Response(await call.whole(), media_type=_JSON)
     return StreamingResponse(call.events(), headers={"Cache-Control": "no-cache"}, media_type="text/event-stream")
-
-
-async def _read_content(request: Request) -> bytes:
-    content = bytearray()
-    try:
-        async for piece in request.stream():
-            content += piece
-            if len(content) > _MOST_BYTES:
-                raise Refusal(413, f"the body is larger than the limit of {_MOST_BYTES >> 20} MiB")
-    except ClientDisconnect:
-        raise Refusal(499, "the request was aborted") from None
-    return bytes(content)
 
 
 async def _wait_for_disconnect(request: Request) -> None:

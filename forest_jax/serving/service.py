@@ -7,13 +7,15 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
+from starlette.requests import Request
+
 from forest_jax.engine.async_engine import AsyncEngine
 from forest_jax.engine.llm_engine import LLMEngine
 from forest_jax.errors import InputError
 from forest_jax.serving.calls import Call, Refusal
 from forest_jax.serving.handlers import Handlers, Job
+from forest_jax.serving.uploads import LARGE_BODY, Uploads
 
-_LARGE_BODY = 64 << 10  # bytes
 _LARGE_AT_ONCE = 2
 
 Outcome = TypeVar("Outcome")
@@ -48,22 +50,31 @@ class Service:
         }
         self._most_choices = engine.core.scheduler.max_concurrency + options.max_queue
         self.handlers = Handlers(options.model, self.input_processor, tokenizer, self._most_choices)
+        self._uploads = Uploads()
+        self._admitted = 0  # choices that are not yet submitted
         self._large = asyncio.Semaphore(_LARGE_AT_ONCE)
         self._tasks: set[asyncio.Task[None]] = set()  # the event loop keeps only weak references
 
-    async def read(self, handler: Callable[[bytes], Outcome], content: bytes) -> Outcome:
+    async def read(self, handler: Callable[[bytes], Outcome], request: Request) -> Outcome:
         """Run a handler on another thread. Large bodies take turns, which bounds memory and lets small ones pass."""
-        async with self._large if len(content) > _LARGE_BODY else contextlib.nullcontext():
-            outcome = await asyncio.to_thread(_without_frames, handler, content)
+        async with (
+            self._uploads.receive(request) as content,
+            self._large if len(content) > LARGE_BODY else contextlib.nullcontext(),
+        ):
+            outcome = await asyncio.to_thread(_without_frames, handler, bytes(content))
         if isinstance(outcome, InputError | Refusal):
             raise outcome
         return outcome
 
     async def start_call(self, job: Job, disconnected: Callable[[], Awaitable[None]]) -> Call:
         """Wait for a call's grammars, and submit all its choices or none."""
-        await job.compiled()
-        if self.engine.unfinished + len(job.choices) > self._most_choices:
+        if self.engine.unfinished + self._admitted + len(job.choices) > self._most_choices:
             raise Refusal(429, "the queue is full; try again soon", "queue_full")
+        self._admitted += len(job.choices)
+        try:
+            await job.compile()
+        finally:
+            self._admitted -= len(job.choices)
         call = Call([self.engine.submit(*choice) for choice in job.choices], job.answer, disconnected)
         self._tasks.add(call.task)
         call.task.add_done_callback(self._tasks.discard)

@@ -11,6 +11,10 @@ def tool(**function):
     return [{"type": "function", "function": {"name": "f", **function}}]
 
 
+def called(arguments):
+    return [*HI, {"role": "assistant", "tool_calls": tool(arguments=arguments)}]
+
+
 # By name: the route, the option that the refusal names, and what makes its value.
 WRONG = {
     "empty stops": (CHAT, "stop", lambda: [""] * MANY),
@@ -20,6 +24,7 @@ WRONG = {
     "many messages": (CHAT, "messages", lambda: HI * 15_000),
     "content": (CHAT, "messages", lambda: [{"role": "user", "content": "a " * (LONG // 2)}]),
     "content of a megabyte": (CHAT, "messages", lambda: [{"role": "user", "content": "a " * (MANY // 2)}]),
+    "emoji": (CHAT, "messages", lambda: [{"role": "user", "content": "🦔" * 130_000}]),
     "name": (CHAT, "messages", lambda: [HI[0] | {"name": "a" * LONG}]),
     "escapes": (CHAT, "messages", lambda: [{"role": "user", "content": '"' * 3 * MANY}]),
     "stop ids": (CHAT, "stop_token_ids", lambda: [-1] * MANY),
@@ -27,6 +32,10 @@ WRONG = {
     "key": (CHAT, "stream_options", lambda: {"a" * LONG: 1}),
     "fractions": (CHAT, "temperature", lambda: [0.5] * (3 * MANY // 2)),
     "digits": (CHAT, "stop", lambda: [10**4000] * 2000),
+    "tiny fractions": (CHAT, "temperature", lambda: [1e-308] * MANY),
+    "numbers in a call": (CHAT, "messages", lambda: called({"a": [10**59] * 120_000})),
+    "numbers in a schema": (CHAT, "guided_json", lambda: {"examples": [10**59] * 120_000}),
+    "depth in a call": (CHAT, "messages", lambda: called(json.loads('{"a":' * 25 + str([0] * 100_000) + "}" * 25))),
     "tools": (CHAT, "tools", lambda: [1] * MANY),
     "description": (CHAT, "tools", lambda: tool(description="a" * LONG)),
     "choices": (CHAT, "guided_choice", lambda: [1] * MANY),

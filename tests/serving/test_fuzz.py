@@ -74,6 +74,8 @@ BODIES = {
         {"prompt": "a", "guided_regex": "a+b", "ignore_eos": True, "model": "tiny"},
         {"prompt": "a", "guided_choice": ["a", "b"], "metadata": {"a": "b"}},
         {"prompt": "a", "guided_grammar": 'start: "a" B\nB: /b+/'},
+        {"prompt": "a", "guided_grammar": 'root ::= "a" b\nb ::= [b]+'},
+        {"prompt": "a", "guided_json": {"type": "string", "format": "date", "allOf": [{"pattern": "^2"}]}},
         {"prompt": "a", "response_format": {"type": "json_object"}},
     ],
     "/v1/responses": [

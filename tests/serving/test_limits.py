@@ -1,15 +1,19 @@
 """No caller stalls the others. These tests count work; `stress.py` measures the time."""
 
 import asyncio
+import contextlib
 import json
+import socket
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import pydantic
 import pytest
 
+from forest_jax.engine.structured.compiler import GrammarCompiler
 from forest_jax.errors import InputError
-from tests.serving.conftest import post
+from forest_jax.serving import uploads
+from tests.serving.conftest import post, serving, wait_until
 from tests.serving.large_bodies import CHAT, HI, TEXT, WRONG, wrong_body
 
 
@@ -52,7 +56,7 @@ def test_a_large_body_is_refused_before_the_costly_steps(client, engine, spy, na
     encoded = spy(type(engine._engine.input_processor), "encode", lambda arguments, _: size_of(arguments[1]))
     response = post(client, route, content)
     assert (response.status_code, len(response.content) < 1000) == (400, True)
-    assert option in response.json()["error"]["message"] or "choice" in option
+    assert option in response.json()["error"]["message"] or option.startswith("guided")
     assert not any(is_on_loop for is_on_loop, _ in parsed)
     assert all(count < 100 for _, count in errors)
     assert not encoded
@@ -92,6 +96,47 @@ def test_slow_grammars_do_not_hold_up_other_calls(client, engine, monkeypatch):
         finally:
             compiling.set_exception(InputError("too slow"))
     assert {call.result().status_code for call in calls} == {400}
+
+
+def test_calls_that_wait_for_a_grammar_fill_the_queue(engine, monkeypatch):
+    compiling, begun = Future(), []
+    monkeypatch.setattr(GrammarCompiler, "compile", lambda *_: begun.append(1) or compiling)
+    body = {"prompt": "a", "guided_regex": "a", "n": 2}
+    with serving(engine, max_queue=0) as client, ThreadPoolExecutor(1) as pool:
+        try:
+            first = pool.submit(post, client, TEXT, body)
+            wait_until(lambda: begun)
+            assert (post(client, TEXT, body).status_code, len(begun)) == (429, 1)
+        finally:
+            compiling.set_exception(InputError("too slow"))
+        assert first.result().status_code == post(client, TEXT, body).status_code == 400
+
+
+@contextlib.contextmanager
+def stalled_upload(client, size):
+    with socket.create_connection(("127.0.0.1", client.base_url.port), timeout=60) as caller:
+        caller.sendall(b"POST /tokenize HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n" % (size + 1) + b" " * size)
+        yield caller
+
+
+def test_unfinished_uploads_hold_only_so_much_memory(client):
+    small = {"prompt": "a", "max_tokens": 1}
+    large = small | {"user": "a" * (2 << 20)}
+    with contextlib.ExitStack() as callers:
+
+        def is_full():
+            callers.enter_context(stalled_upload(client, 1 << 20))
+            return post(client, "/tokenize", b" " * (2 << 20)).status_code == 429
+
+        assert any(is_full() for _ in range(70))
+        assert post(client, TEXT, small).status_code == 200
+    wait_until(lambda: post(client, TEXT, large).status_code == 200)
+
+
+def test_an_upload_that_stalls_is_dropped(client, monkeypatch):
+    monkeypatch.setattr(uploads, "_MOST_SECONDS", 0.1)
+    with stalled_upload(client, 10) as caller:
+        assert b"".join(iter(lambda: caller.recv(1 << 16), b"")).startswith(b"HTTP/1.1 408")
 
 
 def test_brackets_and_commas_in_text_are_not_counted(client):
