@@ -174,8 +174,8 @@ class InputProcessor:
         parts: Any = prompt.tolist() if hasattr(prompt, "tolist") else prompt
         if not isinstance(parts, str | list | tuple | range):
             raise InputError(f"a prompt is text, a list of messages or of token ids, not {type(prompt).__name__}")
-        if not isinstance(parts, str) and all(isinstance(part, numbers.Integral) for part in parts):
-            return [int(part) for part in parts]
+        if not isinstance(parts, str) and all(issubclass(kind, numbers.Integral) for kind in set(map(type, parts))):
+            return list(map(int, parts))
         tokenizer = self.model.tokenizer
         chat = self.config.chat
         if tokenizer is None:
