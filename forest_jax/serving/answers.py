@@ -138,6 +138,7 @@ class CompletionAnswer(_Completions):
         super().__init__(model, body, speller, prompts)
         self._settings = settings
         self._echoes = echoes
+        self._body = body
         self._offsets: dict[int, Offsets] = {}
 
     def whole(self, updates: Updates) -> Json:
@@ -169,7 +170,10 @@ class CompletionAnswer(_Completions):
         if not self._echoes:
             return []
         scored = _scored_prompt(self._choices[index].prompt, part)
-        return Offsets(vocabulary, has_special=True).place(scored, echo, is_last=True)
+        if not isinstance(self._body.prompts[index // self._n], str):
+            return Offsets(vocabulary, has_special=True).place(scored, echo, is_last=True)
+        starts = vocabulary.offsets_in(echo, add_special_tokens=self._body.add_special_tokens)
+        return [Placed(*pair, start) for pair, start in zip(scored, starts, strict=True)]
 
 
 class ChatAnswer(_Completions):

@@ -22,6 +22,7 @@ class Vocabulary:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.bytes_of = functools.cache(tokenizer.token_bytes)
+        self.offsets_in = tokenizer.offsets
         self.special = frozenset(tokenizer.special_ids.values())
         self.added = frozenset(tokenizer.added_ids.values())
 
@@ -65,11 +66,7 @@ class Offsets:
 
     def _advance(self, token: int, is_last: bool) -> int | None:
         own = self._vocabulary.bytes_of(token)
-        if token in self._vocabulary.special:
-            name = own.decode(errors="replace")
-            reach = self._at + len(self._partial) + len(name)
-            own = own if self._has_special and name in self._text[self._at : reach] else b""
-        if not own:
+        if not own or (token in self._vocabulary.special and not self._has_special):
             is_end = is_last and len(self._waiting) == 1  # and so it follows even an unfinished character
             return len(self._text) if is_end else self._at
 

@@ -1,5 +1,7 @@
 """Log probabilities of prompts, and the places of tokens in their text."""
 
+import unicodedata
+
 import openai
 import pytest
 import tokenizers
@@ -11,7 +13,9 @@ from forest_jax.engine.detokenizer import Detokenizer
 from forest_jax.models.tokenization.files import TokenizerParts
 from forest_jax.models.tokenization.tokenizer import Tokenizer
 from forest_jax.serving.logprobs import Offsets, Vocabulary
+from tests.serving import agent
 from tests.serving.agent import END
+from tests.serving.conftest import serving
 from tests.tiny import byte_tokenizer
 
 TEXT = "🦔 swims fast, and far"
@@ -109,6 +113,21 @@ def test_a_special_token_comes_after_an_unfinished_character(agent_client):
     options = {"model": "tiny", "prompt": "a", "logprobs": 0, "logit_bias": biases, "extra_body": {"min_tokens": 1}}
     assert agent_client.completions.create(**options).choices[0].logprobs.text_offset == [0, 1]
     assert joined(agent_client.completions.create(**options, stream=True))[1]["text_offset"] == [0, 1]
+
+
+def test_an_echo_has_the_offsets_of_the_text_as_it_was_sent(tmp_path):
+    """This tokenizer composes characters as Qwen's does, trims its spans, and puts a token at each end."""
+    tokenizer, steps = agent.read_tokenizer(agent.write_model(tmp_path)), tokenizers.processors
+    tokenizer.normalizer = tokenizers.normalizers.NFC()
+    ends = steps.TemplateProcessing(single=f"{END} $A {END}", special_tokens=[(END, 257)])
+    tokenizer.post_processor = steps.Sequence([steps.ByteLevel(trim_offsets=True), ends])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    text = END + unicodedata.normalize("NFD", "한국어 텍스트입니다") + " ok"
+    with serving(agent.make_engine(str(tmp_path))) as client:
+        (choice,) = client.completions.create(model="tiny", prompt=text, echo=True, logprobs=0, max_tokens=0).choices
+    offsets = choice.logprobs.text_offset
+    assert (choice.text, offsets[:8]) == (text, [0, 0, *[len(END)] * 3, *[len(END) + 3] * 3])
+    assert offsets[-3:] == [len(text) - 2, len(text) - 1, len(text)]
 
 
 def pieces():

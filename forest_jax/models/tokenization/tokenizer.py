@@ -50,6 +50,16 @@ class Tokenizer:
         check_unicode(text)
         return tokenize(self._tokenizer, text, add_special_tokens=add_special_tokens).ids
 
+    def offsets(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """Where each token of a text begins in it. Normalisation may have given the tokens other characters."""
+        starts = []
+        reached = 0
+        for start, end in tokenize(self._tokenizer, text, add_special_tokens=add_special_tokens).offsets:
+            # A token that the tokenizer adds has an empty span, and some spans leave out their token's first space.
+            starts.append(reached if start == end or text[reached:start].isspace() else start)
+            reached = max(reached, end)
+        return starts
+
     def to_json(self) -> str:
         """A `tokenizer.json` that needs no other file."""
         return self._tokenizer.to_str()
