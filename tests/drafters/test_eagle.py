@@ -37,7 +37,7 @@ def check_rounds(pools_of, model, drafter, step, first_features, tokens):
 
         room = min(len(PROMPTS[text[0]]) + TOKENS - len(text) - 1, 3)
         assert pool == pytest.approx(by_levels(room, 2, expand), abs=2e-3)
-    assert 8 < len(pools) < 3 * (TOKENS - 2)
+    assert 8 < len(pools) < 3 * (TOKENS - 1)  # as many as if nothing were accepted
 
 
 def attention_inputs(rotary, x, window=None):

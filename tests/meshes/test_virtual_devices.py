@@ -11,6 +11,7 @@ import pytest
 from jax.sharding import Mesh
 
 from forest_jax import Drafter, Engine, InputError, Pool, SamplingParams, load_model
+from forest_jax.drafters.retrieval.successors import Entries
 from forest_jax.models.loading.tensors import Stored
 from tests.random_models import CONFIGS, random_tensors, write_model
 from tests.tiny import random_prompts, token_ids, tokens_per_round
@@ -91,9 +92,11 @@ def test_uneven_shards_that_run_out_of_pages(folder, alone):
     assert scheduler.preemptions > 0
     assert [replica.pages.available for replica in scheduler.replicas] == [13] * 2
     # Each data shard learns a table of its own, from all devices' columns of the logits.
-    tables = np.asarray(engine._engine.core.executor.state.drafter.token).reshape(2, 4, 99, -1)
+    words = np.asarray(engine._engine.core.executor.state.drafter.table.words)
+    tables = words.reshape(2, 4, -1, words.shape[-1])
     assert (tables == tables[:, :1]).all()
-    assert 75 <= tables.max() < 99
+    assert (tables[0] != tables[1]).any()
+    assert 75 <= Entries.from_words(tables[0, 0]).token.max() < 99
 
 
 @pytest.mark.exhaustive

@@ -1,6 +1,6 @@
 """Valid bodies with random changes, on every POST route and through to the engine. None may crash, hang or get a 500.
 
-`FUZZ_SECONDS=300 pytest -s tests/serving/test_fuzz.py` goes on for that long, from a new seed.
+`FUZZ_SECONDS=600 pytest -s --quick tests/serving/test_fuzz.py` goes on for that long, from a new seed.
 """
 
 import collections
