@@ -66,7 +66,10 @@ def test_drafts_are_the_same_alone_and_in_a_batch(make_engine, pools_of):
     together = dict(
         pools_of(make_engine(max_concurrency=8, prefill_chunk=96, forest={"budget": 8 * 52}), prompts, params)
     )
+    # A request's last token leaves no room, and whether it is asked for an empty pool depends on the others.
+    alone, together = ({text: pool for text, pool in pools.items() if pool} for pools in (alone, together))
     assert together.keys() == alone.keys()
+    assert len(alone) > 30
     for text, pool in alone.items():
         assert together[text] == pytest.approx(pool, abs=1e-3)
 

@@ -158,7 +158,9 @@ def test_adapting_raises_acceptance_and_changes_no_token(adapting, target):
     plain = token_ids(Engine(target().model, {"engine": ENGINE}).generate(PROMPTS, SETTINGS))
     results = run_trial(adapting._engine, PROMPTS * 25, SETTINGS * 25).results
     assert token_ids(results) == plain * 25
-    assert tokens_per_round(results[-6:]) > 1.5 * tokens_per_round(results[:6])
+    # The first prompt's answer repeats a token that the drafter's vocabulary lacks.
+    learnable = [result for index, result in enumerate(results) if index % 3]
+    assert tokens_per_round(learnable[-4:]) > 1.5 * tokens_per_round(learnable[:4])
     assert adapting.report()["compiles_after_warmup"] == 0
     assert (
         run_trial(adapting._engine, PROMPTS, SETTINGS).results[:2] == results[:2]
