@@ -57,17 +57,19 @@ def test_logits_equal_a_fresh_prefill_after_accepted_leaves_and_skipped_rounds(m
 
 
 @pytest.mark.exhaustive
-def test_drafts_are_the_same_alone_and_in_a_batch(make_engine, pools_of):
-    prompts, params = (
-        [[0, *prompt] for prompt in random_prompts(8, seed=3, longest=12)],
-        [SamplingParams(temperature=1, seed=s) for s in range(8)],
-    )
-    alone = dict(pools_of(make_engine(max_concurrency=1, forest={"budget": 52}), prompts, params))
-    together = dict(
-        pools_of(make_engine(max_concurrency=8, prefill_chunk=96, forest={"budget": 8 * 52}), prompts, params)
-    )
-    # A request's last token leaves no room, and whether it is asked for an empty pool depends on the others.
-    alone, together = ({text: pool for text, pool in pools.items() if pool} for pools in (alone, together))
+def test_drafts_are_the_same_alone_and_in_a_batch(tiny, tiny_drafter, pools_of):
+    prompts = [[0, *prompt] for prompt in random_prompts(8, seed=3, longest=12)]
+    params = [SamplingParams(temperature=1, seed=seed, max_tokens=24) for seed in range(8)]
+    # Without `children`, the beam would grow with the budget.
+    drafter = {"kind": "lm", "model": tiny_drafter, "depth": 5, "width": 3, "children": 4, "stop_below": 0}
+
+    def pools(requests):
+        sizes = {"max_concurrency": requests, "page_size": 4, "prefill_chunk": 96}
+        engine = Engine(load_model(tiny), {"drafter": drafter, "forest": {"budget": requests * 52}, "engine": sizes})
+        # Whether a request with no room left is asked for an empty pool depends on the others.
+        return {text: pool for text, pool in pools_of(engine, prompts, params) if pool}
+
+    alone, together = pools(1), pools(8)
     assert together.keys() == alone.keys()
     assert len(alone) > 30
     for text, pool in alone.items():
