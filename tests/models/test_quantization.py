@@ -77,7 +77,9 @@ def test_they_stay_quantised_and_give_the_answers_of_their_weights(scheme, tenso
     model = load_model(folder, mesh=mesh_of(tensor), matmul=matmul)
     dense = load_model(write_model(tmp_path / "b", HYBRID, meant), matmul=matmul)
     experts = [each.decoder.blocks[0].mixers[1].up for each in (model, dense)]
-    assert size_in_bytes(experts[0]) < (0.8 if "ordered" in scheme else 0.5) * size_in_bytes(experts[1])
+    assert all(isinstance(product.method, quantized.QuantizedMethod) for product in experts[0].products)
+    if matmul != "xla":  # whose tiles are larger than these matrices
+        assert size_in_bytes(experts[0]) < (0.8 if "ordered" in scheme else 0.5) * size_in_bytes(experts[1])
     assert_same_answers(model, dense)
 
 
